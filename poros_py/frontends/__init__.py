@@ -1,0 +1,1 @@
+"""Turns a model of any supported kind into an ATen graph."""

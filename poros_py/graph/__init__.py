@@ -1,0 +1,1 @@
+"""The ATen graph that every stage shares: value types, origins and signatures."""

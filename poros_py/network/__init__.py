@@ -1,0 +1,1 @@
+"""A typed layer over TensorRT: tensors, sizes, constants, building, and the registry."""

@@ -1,0 +1,64 @@
+"""The one import of TensorRT, and what differs between TensorRT-RTX and TensorRT."""
+
+import importlib
+import os
+import threading
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError, first_line
+
+_PACKAGES = ("tensorrt_rtx", "tensorrt")
+
+
+def _import_tensorrt() -> Any:
+    package = os.environ.get("POROS_TENSORRT", _PACKAGES[0])
+    if package not in _PACKAGES:
+        raise PorosError(f"POROS_TENSORRT is {package!r}; set it to one of {', '.join(_PACKAGES)}")
+    try:
+        return importlib.import_module(package)
+    except (ImportError, OSError) as error:
+        requirement = "tensorrt-rtx>=1.4,<1.7" if package == "tensorrt_rtx" else package
+        raise PorosError(
+            f"TensorRT cannot be imported ({first_line(error)}); run: pip install '{requirement}'"
+        ) from error
+
+
+trt = _import_tensorrt()
+IS_RTX = hasattr(trt, "ComputeCapability")
+
+TRT_DTYPES: dict[torch.dtype, Any] = {
+    torch.float32: trt.DataType.FLOAT,
+    torch.float16: trt.DataType.HALF,
+    torch.bfloat16: trt.DataType.BF16,
+    torch.int64: trt.DataType.INT64,
+    torch.int32: trt.DataType.INT32,
+    torch.int8: trt.DataType.INT8,
+    torch.uint8: trt.DataType.UINT8,
+    torch.bool: trt.DataType.BOOL,
+}
+TORCH_DTYPES: dict[Any, torch.dtype] = {theirs: ours for ours, theirs in TRT_DTYPES.items()}
+
+
+class _Logger(trt.ILogger):  # type: ignore[misc,name-defined]
+    """Keeps TensorRT's errors, since its calls answer a failure with no more than None."""
+
+    def __init__(self) -> None:
+        trt.ILogger.__init__(self)
+        self._errors: list[str] = []
+        self._lock = threading.Lock()
+
+    def log(self, severity: Any, message: str) -> None:
+        if int(severity) <= int(trt.ILogger.Severity.ERROR):
+            with self._lock:
+                self._errors = [*self._errors[:7], message]
+
+    def take_errors(self) -> str:
+        """The first errors since the last call, on one line."""
+        with self._lock:
+            errors, self._errors = self._errors, []
+        return " ".join(" ".join(errors[:2]).split())[:600]
+
+
+LOGGER = _Logger()
