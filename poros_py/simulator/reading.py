@@ -1,0 +1,171 @@
+"""Reads an `INetworkDefinition` back into records that hold no TensorRT object."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from poros_py.errors import PorosError
+from poros_py.network.binding import LOGGER, TORCH_DTYPES, trt
+from poros_py.simulator.records import Input, Layer, Shape
+
+_PADDING = "stride_nd pre_padding post_padding padding_mode"
+_CONVOLUTION = f"num_output_maps kernel_size_nd dilation_nd num_groups {_PADDING}"
+
+# Layer type: the binding's class for it, and the attributes to read.
+_PARAMETERS = {
+    "ACTIVATION": ("IActivationLayer", "type alpha beta"),
+    "ASSERTION": ("IAssertionLayer", "message"),
+    "ATTENTION_INPUT": (
+        "IAttentionInputLayer",
+        "norm_op causal causal_kind decomposable query_form key_value_form",
+    ),
+    "CAST": ("ICastLayer", "to_type"),
+    "CONCATENATION": ("IConcatenationLayer", "axis"),
+    "CONDITION": ("IConditionLayer", "conditional"),
+    "CONDITIONAL_INPUT": ("IIfConditionalInputLayer", "conditional"),
+    "CONDITIONAL_OUTPUT": ("IIfConditionalOutputLayer", "conditional"),
+    "CONSTANT": ("IConstantLayer", "shape"),
+    "CONVOLUTION": ("IConvolutionLayer", _CONVOLUTION),
+    "CUMULATIVE": ("ICumulativeLayer", "op exclusive reverse"),
+    "DECONVOLUTION": ("IDeconvolutionLayer", _CONVOLUTION),
+    "EINSUM": ("IEinsumLayer", "equation"),
+    "ELEMENTWISE": ("IElementWiseLayer", "op"),
+    "FILL": ("IFillLayer", "operation shape alpha beta to_type"),
+    "GATHER": ("IGatherLayer", "mode axis num_elementwise_dims"),
+    "GRID_SAMPLE": ("IGridSampleLayer", "interpolation_mode sample_mode align_corners"),
+    "ITERATOR": ("IIteratorLayer", "loop axis reverse"),
+    "LOOP_OUTPUT": ("ILoopOutputLayer", "loop kind axis"),
+    "LRN": ("ILRNLayer", "window_size alpha beta k"),
+    "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", "op0 op1"),
+    "NORMALIZATION": ("INormalizationLayer", "axes epsilon num_groups is_v2"),
+    "ONE_HOT": ("IOneHotLayer", "axis"),
+    "PADDING": ("IPaddingLayer", "pre_padding_nd post_padding_nd"),
+    "POOLING": (
+        "IPoolingLayer",
+        f"type window_size_nd {_PADDING} average_count_excludes_padding blend_factor",
+    ),
+    "RECURRENCE": ("IRecurrenceLayer", "loop"),
+    "REDUCE": ("IReduceLayer", "op axes keep_dims"),
+    "RESIZE": (
+        "IResizeLayer",
+        "resize_mode shape scales coordinate_transformation nearest_rounding"
+        " selector_for_single_pixel cubic_coeff exclude_outside",
+    ),
+    "REVERSE_SEQUENCE": ("IReverseSequenceLayer", "batch_axis sequence_axis"),
+    "SCALE": ("IScaleLayer", "mode channel_axis"),
+    "SCATTER": ("IScatterLayer", "mode axis"),
+    "SHUFFLE": (
+        "IShuffleLayer",
+        "first_transpose reshape_dims second_transpose zero_is_placeholder",
+    ),
+    "SLICE": ("ISliceLayer", "mode start shape stride axes"),
+    "SOFTMAX": ("ISoftMaxLayer", "axes"),
+    "TOPK": ("ITopKLayer", "op k axes"),
+    "TRIP_LIMIT": ("ITripLimitLayer", "loop kind"),
+    "UNARY": ("IUnaryLayer", "op"),
+}
+# The input slot that overrides a parameter. Reading such a parameter logs a warning or an error.
+_OVERRIDDEN_BY = {
+    "FILL": {"shape": 0, "alpha": 1, "beta": 2},
+    "RESIZE": {"shape": 1, "scales": 1},
+    "SHUFFLE": {"reshape_dims": 1},
+    "SLICE": {"start": 1, "shape": 2, "stride": 3, "axes": 5},
+    "TOPK": {"k": 1},
+}
+_WEIGHTS = {
+    "CONSTANT": ("weights",),
+    "CONVOLUTION": ("kernel", "bias"),
+    "DECONVOLUTION": ("kernel", "bias"),
+    "SCALE": ("scale", "shift", "power"),
+}
+
+
+def read_inputs(network: Any) -> list[Input]:
+    tensors = map(network.get_input, range(network.num_inputs))
+    return [Input(tensor.name, _shape(tensor), _dtype(tensor)) for tensor in tensors]
+
+
+def read_layers(network: Any, weights: Mapping[int, torch.Tensor]) -> list[Layer]:
+    return [
+        _read_layer(network.get_layer(index), weights.get(index))
+        for index in range(network.num_layers)
+    ]
+
+
+def _read_layer(layer: Any, constant: torch.Tensor | None) -> Layer:
+    kind = trt.ILayer.type.fget(layer).name
+    inputs = [layer.get_input(slot) for slot in range(layer.num_inputs)]
+    outputs = [layer.get_output(slot) for slot in range(layer.num_outputs)]
+    parameters = _read_parameters(layer, kind, inputs)
+    return Layer(
+        name=layer.name,
+        metadata=layer.metadata,
+        type=kind,
+        parameters=parameters,
+        inputs=tuple(None if tensor is None else tensor.name for tensor in inputs),
+        input_shapes=tuple(None if tensor is None else _shape(tensor) for tensor in inputs),
+        outputs=tuple(tensor.name for tensor in outputs),
+        shapes=tuple(map(_shape, outputs)),
+        dtypes=tuple(map(_dtype, outputs)),
+        weights=_read_weights(layer, kind) if constant is None else {"weights": constant},
+    )
+
+
+def _read_parameters(layer: Any, kind: str, inputs: list[Any]) -> dict[str, Any]:
+    if kind not in _PARAMETERS:
+        return {}
+    class_name, attributes = _PARAMETERS[kind]
+    layer.__class__ = getattr(trt, class_name)  # The binding's way to downcast.
+    owner = layer.attention if kind == "ATTENTION_INPUT" else layer
+    filled = {slot for slot, tensor in enumerate(inputs) if tensor is not None}
+    overridden_by = _OVERRIDDEN_BY.get(kind, {})
+    return {
+        name: _plain(getattr(owner, name))
+        for name in attributes.split()
+        if hasattr(type(owner), name) and overridden_by.get(name) not in filled
+    }
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if hasattr(value, "name"):  # An enum member, a loop or a conditional.
+        return value.name
+    try:
+        return tuple(value)
+    except ValueError:  # Before 1.6, unset dimensions have a negative length.
+        return None
+
+
+def _read_weights(layer: Any, kind: str) -> dict[str, torch.Tensor]:
+    found = {}
+    for name in _WEIGHTS.get(kind, ()):
+        held = getattr(layer, name)
+        if held.size == 0:
+            continue
+        if not isinstance(held, np.ndarray):
+            raise PorosError(
+                f"the {held.dtype.name} {name} of layer {layer.name!r} cannot be read back;"
+                " give them as a constant layer, with its value in the side table"
+            )
+        found[name] = torch.from_numpy(held.copy())  # The array dies with the network.
+    return found
+
+
+def _shape(tensor: Any) -> Shape:
+    try:
+        return tuple(tensor.shape)
+    except (RuntimeError, ValueError) as error:
+        raise PorosError(
+            f"TensorRT finds no shape for {tensor.name!r}: {LOGGER.take_errors() or error}"
+        ) from error
+
+
+def _dtype(tensor: Any) -> torch.dtype:
+    if tensor.dtype not in TORCH_DTYPES:
+        raise PorosError(
+            f"the simulator has no {tensor.dtype.name}, the type of {tensor.name!r}; run on a GPU"
+        )
+    return TORCH_DTYPES[tensor.dtype]

@@ -1,0 +1,55 @@
+"""A TensorRT network as plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError
+
+Shape = tuple[int, ...]
+DYNAMIC = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One layer. Its type, parameters and their enum values carry TensorRT's names."""
+
+    name: str
+    metadata: str
+    type: str
+    parameters: dict[str, Any]
+    inputs: tuple[str | None, ...]  # None is an optional slot left empty.
+    input_shapes: tuple[Shape | None, ...]
+    outputs: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[torch.dtype, ...]
+    weights: dict[str, torch.Tensor] = field(repr=False)
+
+    def __getitem__(self, parameter: str) -> Any:
+        return self.parameters[parameter]
+
+    def error(self, cause: str) -> PorosError:
+        origin = f", from {' '.join(self.metadata.split())}" if self.metadata else ""
+        return PorosError(f"simulated layer {self.name!r} ({self.type}{origin}): {cause}")
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of the network."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+
+
+def mismatch(value: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> str | None:
+    """How a value departs from what TensorRT declares for it, if it does."""
+    if (
+        value.dtype == dtype
+        and value.ndim == len(shape)
+        and all(size in (DYNAMIC, found) for size, found in zip(shape, value.shape, strict=True))
+    ):
+        return None
+    return f"{value.dtype} {list(value.shape)} where TensorRT declares {dtype} {list(shape)}"

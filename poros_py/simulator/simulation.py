@@ -1,0 +1,40 @@
+"""The simulator's entry point."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError
+from poros_py.simulator.reading import read_inputs, read_layers
+from poros_py.simulator.records import mismatch
+from poros_py.simulator.schedule import schedule
+
+
+class Simulation:
+    """A strongly typed TensorRT network, read into plain data and callable on CPU tensors.
+
+    `weights` maps a constant layer's index in the network to its value, which is shared, not
+    copied. Constants missing from it are read back from their layers.
+    """
+
+    def __init__(self, network: Any, weights: Mapping[int, torch.Tensor]) -> None:
+        self.layers = read_layers(network, weights)
+        self._inputs = read_inputs(network)
+        outputs = [network.get_output(index).name for index in range(network.num_outputs)]
+        self._block = schedule(self.layers, [tensor.name for tensor in self._inputs], outputs)
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if len(inputs) != len(self._inputs):
+            raise PorosError(f"the network takes {len(self._inputs)} inputs, not {len(inputs)}")
+        values = {}
+        for declared, value in zip(self._inputs, inputs, strict=True):
+            if difference := mismatch(value, declared.shape, declared.dtype):
+                raise PorosError(f"input {declared.name!r} is {difference}")
+            values[declared.name] = value
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+            values = self._block.run(values)
+            return [
+                values[name].clone(memory_format=torch.contiguous_format)
+                for name in self._block.results
+            ]
