@@ -1,0 +1,98 @@
+"""The private PyTorch names that control flow and the TorchScript frontend need."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops.utils import reenter_make_fx
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import (
+    disable_proxy_modes_tracing,
+    get_proxy_mode,
+    track_tensor_tree,
+)
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_map
+from torch.utils._sympy.value_ranges import ValueRanges
+
+__all__ = ["ValueRanges"]
+
+Schema = torch.FunctionSchema
+assert_scalar = torch.ops.aten._assert_scalar.default
+
+
+def is_recording() -> bool:
+    return get_proxy_mode() is not None
+
+
+def shape_env() -> ShapeEnv:
+    mode = detect_fake_mode()
+    assert mode is not None and mode.shape_env is not None
+    return mode.shape_env
+
+
+@contextmanager
+def off_the_record() -> Iterator[None]:
+    """Values made in here get no node of the graph."""
+    with disable_proxy_modes_tracing():
+        yield
+
+
+def trace_subgraph(function: Callable[..., Any], arguments: Sequence[Any]) -> GraphModule:
+    with off_the_record():
+        graph: GraphModule = reenter_make_fx(function)(*arguments)
+    return graph
+
+
+def record_call(op: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+    """Adds a call of a higher-order op to the graph, with `results` standing for what it gives."""
+    mode = get_proxy_mode()
+    assert mode is not None
+    tracer: Any = mode.tracer
+    for graph in (argument for argument in arguments if isinstance(argument, GraphModule)):
+        tracer.root.register_module(tracer.get_fresh_qualname(f"{op.name()}_block_"), graph)
+    proxy = tracer.create_proxy("call_function", op, tree_map(tracer.unwrap_proxy, arguments), {})
+    track_tensor_tree(results, proxy, constant=None, tracer=tracer)
+
+
+def parse_ir(text: str) -> torch.Graph:
+    return torch._C.parse_ir(text, parse_tensor_constants=False)  # type: ignore[call-arg]
+
+
+def parse_schema(text: str) -> Schema:
+    return torch._C.parse_schema(text)
+
+
+def schemas_named(name: str) -> list[Schema]:
+    return torch._C._jit_get_schemas_for_operator(name)
+
+
+def schema_of(op: Any) -> Schema:
+    schema: Schema = op._schema
+    return schema
+
+
+def function_from_graph(graph: torch.Graph) -> Any:
+    return torch._C._create_function_from_graph("forward", graph)
+
+
+def inline_calls(graph: torch.Graph) -> None:
+    torch._C._jit_pass_inline(graph)
+
+
+def native_module(module: torch.jit.ScriptModule) -> Any:
+    return module._c
+
+
+def is_native_module(value: object) -> bool:
+    return isinstance(value, torch._C.ScriptModule)
+
+
+def method_of(native: Any, name: str) -> Any:
+    return native._get_method(name) if native._has_method(name) else None
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
