@@ -22,7 +22,7 @@ def schedule(layers: list[Layer], inputs: list[str], outputs: list[str]) -> Bloc
 
 def _scope(layer: Layer) -> str | None:
     """The loop or conditional whose boundary this layer is part of."""
-    return layer.parameters.get("loop", layer.parameters.get("conditional"))  # type: ignore[no-any-return]
+    return layer.parameters.get("loop", layer.parameters.get("conditional"))
 
 
 class _Scheduler:
