@@ -1,0 +1,41 @@
+"""Has Paddle translate a `.pdmodel`, the protobuf format of Paddle 2, to PIR JSON."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from poros_py.errors import PorosError, first_line
+from poros_py.frontends.paddle.params import read_weights
+from poros_py.frontends.paddle.program import Program
+from poros_py.frontends.paddle.reader import read_program
+
+
+def translate(model: Path, target: Path) -> tuple[Program, dict[str, torch.Tensor]]:
+    """Writes the program to `target`, and returns it with the weights that it uses."""
+    if find_spec("paddle") is None:
+        raise PorosError(
+            f"{model} is in Paddle's legacy format, which only Paddle can translate; "
+            "run `pip install paddlepaddle==3.3.1`, or translate it where Paddle is installed with "
+            "`python -m poros_py.frontends.paddle OLD.pdmodel NEW.json`"
+        )
+    import paddle
+
+    core = paddle.base.core
+    try:
+        description = core.ProgramDesc(model.read_bytes())
+        if description.num_blocks() == 0:
+            raise ValueError("it is empty")
+        core.serialize_pir_program(paddle.pir.translate_to_pir(description), str(target))
+    except Exception as error:  # Paddle's C++ errors arrive as many built-in types.
+        raise PorosError(
+            f"Paddle cannot translate {model}: {first_line(error)}; export the model with Paddle 3"
+        ) from error
+    # Translation drops unused variables, which the weights file may still hold.
+    stored = [
+        variable.name()
+        for variable in description.block(0).all_vars()
+        if variable.persistable() and variable.type() == core.VarDesc.VarType.DENSE_TENSOR
+    ]
+    program = read_program(target, file=str(model))
+    return program, read_weights(model, program.parameters.values(), stored)

@@ -1,0 +1,85 @@
+"""A Paddle program, as plain data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from poros_py.frontends.source import DeclaredInput
+
+OMITTED = 0
+"""The id of an optional operand that is left out."""
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    """In full, such as `pd_op.conv2d` or `builtin.combine`."""
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    """Where an op works in place, its result has the id of the operand that it overwrites."""
+    attributes: dict[str, Any]
+    blocks: tuple["Block", ...]
+    layer: str
+    position: int
+
+    @cached_property
+    def reads(self) -> tuple[int, ...]:
+        return (*self.operands, *self.captures)
+
+    @cached_property
+    def captures(self) -> tuple[int, ...]:
+        """The outer values that the op's blocks use."""
+        return tuple(sorted({value for block in self.blocks for value in block.captures}))
+
+    @cached_property
+    def overwrites(self) -> tuple[int, ...]:
+        """The outer values that the op's blocks change in place."""
+        written = {
+            value
+            for block in self.blocks
+            for op in block.ops
+            for value in (*op.results, *op.overwrites)
+        }
+        return tuple(value for value in self.captures if value in written)
+
+
+@dataclass(frozen=True)
+class Block:
+    arguments: tuple[int, ...]
+    ops: tuple[Op, ...]
+    results: tuple[int, ...]
+
+    @cached_property
+    def captures(self) -> frozenset[int]:
+        """The values that the block uses and does not make."""
+        local, outer = {OMITTED, *self.arguments}, set()
+        for op in self.ops:
+            outer |= set(op.reads) - local
+            local.update(op.results)
+        return frozenset(outer | (set(self.results) - local))
+
+    def walk(self) -> Iterator[Op]:
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    file: str
+    """What to call the program in an error."""
+    inputs: tuple[DeclaredInput, ...]
+    parameters: dict[int, Parameter]
+    body: Block
+    """Its arguments are the inputs, and its results the outputs."""
