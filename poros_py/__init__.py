@@ -1,5 +1,26 @@
 """Compiles PyTorch and Paddle models to TensorRT, and shows that the result is right."""
 
+from typing import TYPE_CHECKING
+
+from poros_py._lazy import lazy_attributes
 from poros_py.errors import PorosError, Unsupported
 
-__all__ = ["PorosError", "Unsupported"]
+if TYPE_CHECKING:
+    from poros_py import testing
+    from poros_py.compiler import compile
+    from poros_py.frontends.paddle import paddle_rule
+    from poros_py.graph.inputs import Input
+    from poros_py.network.registry import converter
+else:
+    __getattr__ = lazy_attributes(
+        __name__,
+        {
+            "Input": "poros_py.graph.inputs",
+            "compile": "poros_py.compiler",
+            "converter": "poros_py.network.registry",
+            "paddle_rule": "poros_py.frontends.paddle",
+            "testing": "poros_py.testing",
+        },
+    )
+
+__all__ = ["Input", "PorosError", "Unsupported", "compile", "converter", "paddle_rule", "testing"]

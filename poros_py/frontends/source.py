@@ -25,3 +25,5 @@ class Source:
     reference: Callable[..., Any]
     """The oracle: the model as its own framework runs it, where that is to be had."""
     inputs: tuple[DeclaredInput, ...] | None = None
+    examples: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    """Arguments and keyword arguments that the model was saved with."""

@@ -1,12 +1,23 @@
 """Where in the user's model a node of the graph came from."""
 
+import linecache
+import os
+import re
+import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
+import torch
 from torch.fx import Node, traceback
 
 ANNOTATION = "poros_origin"
+UNKNOWN = "an unknown line"
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
 @dataclass(frozen=True)
@@ -25,5 +36,38 @@ def coming_from(op: str, location: str, call: str) -> AbstractContextManager[Any
 
 
 def origin_of(node: Node) -> Origin:
-    origin: Origin = node.meta.get("origin", Origin(str(node.target), "unknown"))
+    origin: Origin = node.meta.get("origin", Origin(str(node.target), UNKNOWN))
     return origin
+
+
+def current_location() -> str:
+    """The line of the model that is being traced right now."""
+    marked = traceback.get_current_meta().get("custom", {}).get(ANNOTATION)
+    if marked:
+        return str(marked[1])
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "call_model":
+        if is_users_file(frame.f_code.co_filename):
+            return source_line(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return UNKNOWN
+
+
+def recorded_location(node: Node) -> str:
+    """The line, or else the layer, that `torch.export` noted for a node."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    for filename, line in reversed(frames):
+        if is_users_file(filename):
+            return source_line(filename, int(line))
+    layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return f"layer {layers[-1].removeprefix('model.')}" if layers else UNKNOWN
+
+
+def is_users_file(filename: str) -> bool:
+    generated = filename.startswith(("<eval_with_key>", "<frozen")) or "contextlib" in filename
+    return not generated and not filename.startswith((_TORCH, _PACKAGE))
+
+
+def source_line(filename: str, line: int) -> str:
+    code = linecache.getline(filename, line).strip()
+    return f"{filename}:{line}: {code}" if code else f"{filename}:{line}"

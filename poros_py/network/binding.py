@@ -28,6 +28,11 @@ def _import_tensorrt() -> Any:
 trt = _import_tensorrt()
 IS_RTX = hasattr(trt, "ComputeCapability")
 
+Activation = trt.ActivationType
+Elementwise = trt.ElementWiseOperation
+Reduction = trt.ReduceOperation
+Unary = trt.UnaryOperation
+
 TRT_DTYPES: dict[torch.dtype, Any] = {
     torch.float32: trt.DataType.FLOAT,
     torch.float16: trt.DataType.HALF,
@@ -62,3 +67,13 @@ class _Logger(trt.ILogger):  # type: ignore[misc,name-defined]
 
 
 LOGGER = _Logger()
+
+
+def create_context(engine: Any) -> Any:
+    """An execution context whose scratch memory the caller provides. RTX compiles kernels here."""
+    strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+    if not IS_RTX:
+        return engine.create_execution_context(strategy)
+    config = engine.create_runtime_config()
+    config.set_execution_context_allocation_strategy(strategy)
+    return engine.create_execution_context(config)

@@ -1,0 +1,140 @@
+"""Captures a model for the whole range of its inputs, in as few graphs as will do."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.node import map_aggregate
+
+from poros_py.errors import PorosError
+from poros_py.frontends.needless import drop_needless_guards
+from poros_py.frontends.tracing import Tracer
+from poros_py.graph.guards import Guard, all_hold, first_broken, probe_points
+from poros_py.graph.symbols import Range, Ranges, Sizes, Symbolic, corner, plain
+from poros_py.graph.torch_private import pytree
+from poros_py.graph.types import TensorType, all_nodes
+from poros_py.graph.variant import Variant
+
+MAX_VARIANTS = 8
+_MAX_SCANNED = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Captured:
+    variants: list[Variant]
+    requirements: list[Guard]
+    """Conditions on sizes without which the model itself fails."""
+
+
+def capture(tracer: Tracer, ranges: Ranges) -> Captured:
+    """Traces once, then again at any size that the graphs so far do not hold for."""
+    variants = [drop_needless_guards(_first_trace(tracer, ranges))]
+    requirements: list[Guard] = []
+    corners = [corner(ranges, which) for which in ("opt", "min", "max")]
+    for sizes in probe_points(ranges):
+        if any(all_hold(variant.guards, sizes) for variant in variants):
+            continue
+        if sizes not in corners and not all_hold(requirements, sizes):
+            continue
+        broken = first_broken([variant.guards for variant in variants], sizes)
+        if sizes not in corners and _ties_two_sizes(broken) and broken.inside_op:
+            # Broadcasting one of them from 1 would work, but is not what a range asks for.
+            requirements.append(broken)
+            continue
+        if len(variants) == MAX_VARIANTS:
+            raise _narrowed(broken, f"the model takes over {MAX_VARIANTS} forms within it")
+        try:
+            variants.append(_trace_for(tracer, sizes, variants))
+        except PorosError as error:
+            if sizes in corners:
+                raise _narrowed(broken, str(error).rpartition("; ")[0]) from error
+            requirements.append(broken)
+    return Captured([_narrow(variant) for variant in variants], requirements)
+
+
+def _first_trace(tracer: Tracer, ranges: Ranges) -> Variant:
+    usual = corner(ranges, "opt")
+    if 1 in usual.values():
+        with contextlib.suppress(PorosError):
+            return tracer.trace({symbol: max(size, 2) for symbol, size in usual.items()})
+    return tracer.trace(usual)
+
+
+def _trace_for(tracer: Tracer, sizes: Sizes, known: Sequence[Variant]) -> Variant:
+    """A graph that holds for `sizes`, with as few of them fixed at 1 as will do."""
+    larger = dict(sizes)
+    for symbol in [symbol for symbol, size in sizes.items() if size == 1]:
+        if not any(all_hold(variant.guards, {**larger, symbol: 2}) for variant in known):
+            larger[symbol] = 2
+    if larger != sizes:
+        with contextlib.suppress(PorosError):
+            variant = drop_needless_guards(tracer.trace(larger))
+            if all_hold(variant.guards, sizes):
+                return variant
+    return drop_needless_guards(tracer.trace(sizes))
+
+
+def _ties_two_sizes(guard: Guard) -> bool:
+    condition = guard.condition
+    return isinstance(condition, sympy.Eq) and all(side.is_Symbol for side in condition.args)
+
+
+def _narrowed(guard: Guard, cause: str) -> PorosError:
+    return PorosError(
+        f"the range of the inputs cannot be served whole: the model needs {guard}, and {cause}; "
+        "narrow the range or change that line"
+    )
+
+
+def _narrow(variant: Variant) -> Variant:
+    """Tells the graph what its guards imply: tighter ranges, and sizes that are fixed or equal."""
+    same: dict[sympy.Symbol, Any] = {}
+    ranges = {symbol: _tighten(symbol, variant) for symbol in variant.ranges}
+    for guard in filter(_ties_two_sizes, variant.guards):
+        kept, dropped = (same.get(side, side) for side in guard.condition.args)
+        if kept != dropped:
+            same = {s: kept if t == dropped else t for s, t in same.items()} | {dropped: kept}
+            low = max(ranges[kept].min, ranges[dropped].min)
+            high = min(ranges[kept].max, ranges[dropped].max)
+            ranges[kept] = Range(low, min(max(ranges[kept].opt, low), high), high)
+    for symbol in ranges:
+        low, _, high = ranges[same.get(symbol, symbol)]
+        if low == high:
+            same[symbol] = sympy.Integer(low)
+    if same:
+        _substitute(variant.graph, same)
+    return dataclasses.replace(variant, ranges=ranges)
+
+
+def _tighten(symbol: sympy.Symbol, variant: Variant) -> Range:
+    low, usual, high = variant.ranges[symbol]
+    guards = [guard for guard in variant.guards if guard.condition.free_symbols == {symbol}]
+
+    def first_allowed(values: range) -> int:
+        allowed = (value for value in values[:_MAX_SCANNED] if all_hold(guards, {symbol: value}))
+        return next(allowed, values[0])
+
+    low, high = first_allowed(range(low, high + 1)), first_allowed(range(high, low - 1, -1))
+    return Range(low, first_allowed(range(min(max(usual, low), high), high + 1)), high)
+
+
+def _substitute(graph: torch.fx.Graph, same: dict[sympy.Symbol, Any]) -> None:
+    def dim(size: Any) -> Any:
+        return size if isinstance(size, int) else plain(size.xreplace(same))
+
+    def argument(value: Any) -> Any:
+        if not isinstance(value, Symbolic):
+            return value
+        expr = dim(value.expr)
+        return Symbolic(expr) if isinstance(expr, sympy.Basic) else expr
+
+    for node in all_nodes(graph):
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), argument)
+        node.meta["type"] = pytree.tree_map_only(
+            TensorType,
+            lambda each: TensorType(each.dtype, tuple(map(dim, each.shape))),
+            node.meta.get("type"),
+        )

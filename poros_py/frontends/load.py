@@ -1,0 +1,104 @@
+"""Picks the frontend for a model."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError
+from poros_py.frontends import torchscript
+from poros_py.frontends.exported import load_exported, load_exported_file
+from poros_py.frontends.paddle import is_paddle_model, load_paddle
+from poros_py.frontends.source import DeclaredInput, Source
+from poros_py.graph.inputs import Input
+from poros_py.graph.torch_private import pytree
+
+_KINDS = ".pt (TorchScript), .pt2 (torch.export), .ir (IR text), or a Paddle model"
+
+
+def load_source(model: Any, arguments: Any = ()) -> Source:
+    """`arguments` are the example ones, which a live Paddle layer needs in order to be saved."""
+    if isinstance(model, Source):
+        return model
+    if isinstance(model, str) and ("graph(" in model.replace(" ", "") or "\n" in model):
+        if not os.path.exists(model):
+            return torchscript.load_ir(model)
+    if isinstance(model, str | os.PathLike):
+        return _load_file(Path(model).expanduser())
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return torchscript.load_script(model)
+    if isinstance(model, torch.export.ExportedProgram):
+        return load_exported(model)
+    if is_paddle_model(model):
+        return load_paddle(model, _declared(arguments))
+    if isinstance(model, torch.nn.Module):
+        return Source(type(model).__name__, "PyTorch", model, model)
+    if callable(model) and not isinstance(model, type):
+        return Source(getattr(model, "__name__", "function"), "PyTorch", _Function(model), model)
+    raise PorosError(
+        f"cannot compile a {type(model).__name__}; give an nn.Module, a function, "
+        f"an ExportedProgram, TorchScript, or the path of a {_KINDS}"
+    )
+
+
+def parameter_names(source: Source) -> list[str]:
+    """The names of the arguments that the model takes by position."""
+    if source.inputs is not None:
+        return [declared.name for declared in source.inputs]
+    model = source.traceable
+    try:
+        signature = inspect.signature(model.call if isinstance(model, _Function) else model.forward)
+    except ValueError:
+        return []  # A builtin, such as torch.add.
+    parameters = signature.parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def _load_file(path: Path) -> Source:
+    if not os.path.exists(path):
+        raise PorosError(f"{path} does not exist; give the path of a {_KINDS}")
+    if is_paddle_model(path):
+        return load_paddle(path)
+    match path.suffix.lower():
+        case ".pt":
+            return torchscript.load_script_file(path)
+        case ".pt2":
+            return load_exported_file(path)
+        case ".ir":
+            try:
+                return torchscript.load_ir(path.read_text(encoding="utf-8-sig"), path.name)
+            except (OSError, UnicodeDecodeError) as error:
+                raise PorosError(f"{path} cannot be read ({error}); save it as UTF-8") from error
+    raise PorosError(f"{path} is of no kind that can be compiled; give a {_KINDS}")
+
+
+def _declared(arguments: Any) -> Sequence[DeclaredInput]:
+    declared = []
+    for leaf in pytree.tree_leaves(arguments):
+        name = f"input{len(declared)}"
+        if isinstance(leaf, torch.Tensor):
+            declared.append(DeclaredInput(name, leaf.dtype, tuple(leaf.shape)))
+        elif isinstance(leaf, Input):
+            ends = zip(leaf.min, leaf.max, strict=True)
+            shape = tuple(low if low == high else None for low, high in ends)
+            declared.append(DeclaredInput(name, leaf.dtype, shape))
+    return declared
+
+
+class _Function(torch.nn.Module):
+    """Holds a function and the modules that it uses, so that their state is seen as the model's."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.call = function
+        used = [getattr(function, "__self__", None)]
+        if inspect.isfunction(function):
+            variables = inspect.getclosurevars(function)
+            used += [*variables.nonlocals.values(), *variables.globals.values()]
+        self.used = torch.nn.ModuleList(each for each in used if isinstance(each, torch.nn.Module))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)

@@ -1,0 +1,55 @@
+"""A model together with the inputs that it is to be compiled for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError
+from poros_py.frontends.load import load_source, parameter_names
+from poros_py.frontends.source import DeclaredInput, Source
+from poros_py.frontends.state import device_of
+from poros_py.graph.inputs import Input
+from poros_py.graph.signature import Signature
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Source
+    signature: Signature
+    given: list[torch.Tensor | Input]
+    """What the user gave for each of the signature's inputs."""
+    device: torch.device
+    """Where the source model runs."""
+
+    @staticmethod
+    def of(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> "Request":
+        if isinstance(inputs, torch.Tensor | Input):
+            inputs = (inputs,)
+        if not isinstance(inputs, tuple | list | None):
+            raise PorosError(
+                f"inputs is a {type(inputs).__name__}; give a tuple of example arguments, "
+                "and any keyword arguments as kwargs="
+            )
+        source = load_source(model, (inputs, kwargs))
+        if inputs is None and not kwargs:
+            inputs, kwargs = source.examples or (tuple(map(_fixed, source.inputs or ())), {})
+        args, kwargs = tuple(inputs or ()), dict(kwargs or {})
+        signature = Signature(parameter_names(source), args, kwargs)
+        given = signature.flatten(args, kwargs)
+        examples = [each.example if isinstance(each, Input) else each for each in given]
+        gpus = [each.device for each in examples if each is not None and each.is_cuda]
+        device = device_of(source.traceable) or (gpus[0] if gpus else torch.device("cpu"))
+        return Request(source, signature, given, device)
+
+
+def _fixed(declared: DeclaredInput) -> Input:
+    if declared.shape is None or None in declared.shape:
+        shape = "no shape" if declared.shape is None else f"shape {list(declared.shape)}"
+        raise PorosError(
+            f"the model declares {shape} for its input {declared.name}; "
+            "give example inputs, or a range for each"
+        )
+    sizes = [size for size in declared.shape if size is not None]
+    return Input(min=sizes, max=sizes, dtype=declared.dtype)

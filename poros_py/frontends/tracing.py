@@ -1,0 +1,222 @@
+"""One trace of a model under `torch.export`, at one size, into our graph."""
+
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Node
+
+from poros_py.errors import PorosError, first_line
+from poros_py.frontends.source import Source
+from poros_py.frontends.state import preserved
+from poros_py.graph import origin
+from poros_py.graph.guards import Guard, GuardRecorder
+from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
+from poros_py.graph.in_place import remove_unobserved_writes
+from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
+from poros_py.graph.symbols import Sizes
+from poros_py.graph.torch_private import declare_symbol, on_traced_node, pytree
+from poros_py.graph.types import TensorType, add_constant, remove_dead_nodes
+from poros_py.graph.variant import Variant
+
+_SCOPES = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+class Tracer:
+    """Traces one model. Its traces share one copy of the weights and of the state."""
+
+    def __init__(self, source: Source, signature: Signature, device: torch.device) -> None:
+        self._source = source
+        self._signature = signature
+        self._device = device
+        self._copies: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def trace(self, sizes: Sizes) -> Variant:
+        """The graph at these sizes, with every guard met on the way, needless ones too."""
+        session = _Session(self._source, self._signature, sizes)
+        try:
+            with preserved(self._source.traceable), torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                program = _functional(self._export(session, sizes))
+        except PorosError:
+            raise
+        except Exception as error:
+            raise self._refusal(error, sizes) from error
+        ranges = self._signature.ranges
+        # PyTorch cannot trace a size of 1 as a symbol, so such a trace holds for 1 alone.
+        ones = [Guard(sympy.Eq(s, 1), "a size of 1", False) for s in sizes if sizes[s] == 1]
+        guards = session.recorder.take(session.rename, ranges) if session.recorder else []
+        graph, written = self._import(program, Importer(session.rename, _origin))
+        return Variant(graph, session.outputs, ranges, (*ones, *guards), written)
+
+    def _export(self, session: "_Session", sizes: Sizes) -> ExportedProgram:
+        types = self._signature.inputs.values()
+        examples = tuple(
+            torch.empty(each.shape_at(sizes), dtype=each.dtype, device=self._device)
+            for each in types
+        )
+        varying = tuple(
+            {axis: Dim.AUTO for axis, dim in enumerate(each.shape) if sizes.get(dim, 1) > 1}
+            for each in types
+        )
+        dynamic_shapes = {"tensors": varying} if any(varying) else None
+        root = _Root(self._source.traceable, session.call_model)
+        return torch.export.export(root, examples, dynamic_shapes=dynamic_shapes, strict=False)
+
+    def _refusal(self, error: Exception, sizes: Sizes) -> PorosError:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame for frame in frames if origin.is_users_file(frame.filename)]
+        where = (
+            f" at {origin.source_line(lines[-1].filename, lines[-1].lineno or 0)}" if lines else ""
+        )
+        inputs = ", ".join(
+            f"{name}: {TensorType(each.dtype, each.shape_at(sizes))}"
+            for name, each in self._signature.inputs.items()
+        )
+        if "DataDependent" in type(error).__name__:
+            mend = "write what depends on a tensor's values with torch.cond, or script the model"
+        else:
+            mend = "check that the model runs on such inputs and that torch.export can trace it"
+        return PorosError(
+            f"{self._source.name} cannot be captured for inputs ({inputs}): "
+            f"{type(error).__name__}: {first_line(error)[:300]}{where}; {mend}"
+        )
+
+    def _import(
+        self, program: ExportedProgram, importer: Importer
+    ) -> tuple[Graph, tuple[torch.Tensor, ...]]:
+        signature = program.graph_signature
+        targets = [
+            None if spec.kind == OutputKind.USER_OUTPUT else spec.target
+            for spec in signature.output_specs
+        ]
+        weights = {**program.state_dict, **program.constants}
+        graph = Graph()
+        operands: dict[Any, Node] = {}
+        written = []
+        inputs = iter(self._signature.inputs.values())
+        for spec, traced in zip(signature.input_specs, program.graph.nodes, strict=False):
+            if spec.kind == InputKind.USER_INPUT:
+                node = operands[spec.arg.name] = graph.placeholder(spec.arg.name)
+                node.meta["type"] = next(inputs)
+                continue
+            weight = weights.get(spec.target or "")
+            if not isinstance(weight, torch.Tensor):
+                raise PorosError(
+                    f"{self._source.name} prints or uses a custom class ({spec.arg.name}), "
+                    "which cannot be compiled; take that out of its forward"
+                )
+            if spec.target in targets:
+                written.append(weight)
+            copy = self._copy(str(spec.target), weight) if traced.users else weight
+            node = operands[spec.target] = add_constant(graph, copy, spec.arg.name)
+            if spec.target in targets:
+                node.meta["state"] = node.meta.pop("constant")
+        results = importer.copy(program.graph_module, list(operands.values()), graph)
+        pairs = list(zip(targets, results, strict=True))
+        for target, value in pairs:
+            if target is not None:
+                graph.call_function(torch.ops.aten.copy_.default, (operands[target], value))
+        graph.output(tuple(value for target, value in pairs if target is None))
+        remove_dead_nodes(graph)
+        return graph, tuple(written)
+
+    def _copy(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        original, copy = self._copies.get(name, (None, None))
+        if copy is None or original is None or not original.is_set_to(weight):
+            copy = weight.detach().to("cpu", copy=True)
+            self._copies[name] = (weight, copy)
+        return copy
+
+
+class _Root(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, call: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.call = call
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.call(self.model, tensors)
+
+
+class _Session:
+    """What is learnt from inside one trace."""
+
+    def __init__(self, source: Source, signature: Signature, sizes: Sizes) -> None:
+        self._name = source.name
+        self._signature = signature
+        self._sizes = sizes
+        self.rename: dict[sympy.Symbol, sympy.Symbol] = {}
+        self.recorder: GuardRecorder | None = None
+        self.outputs: Layout
+
+    def call_model(self, model: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
+        self._watch_sizes(tensors)
+        on_traced_node(_note_location)
+        args, kwargs = self._signature.arguments(tensors)
+        paths, tree = pytree.tree_flatten_with_path(model(*args, **kwargs))
+        leaves, results = [], []
+        for path, leaf in paths:
+            name = "output" + pytree.keystr(path)
+            if isinstance(leaf, (torch.Tensor, *SYMBOLIC_TYPES)):
+                results.append(leaf)
+            elif not isinstance(leaf, (*CONSTANT_TYPES, complex)):
+                raise PorosError(
+                    f"{name} of {self._name} is a {type(leaf).__name__}; return tensors, numbers, "
+                    "and lists, tuples and dicts of them (for a cache, pass use_cache=False)"
+                )
+            leaves.append(leaf if isinstance(leaf, (*CONSTANT_TYPES, complex)) else Slot(name))
+        self.outputs = Layout(tree, tuple(leaves))
+        return tuple(results)
+
+    def _watch_sizes(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor, declared in zip(tensors, self._signature.inputs.values(), strict=True):
+            for size, ours in zip(tensor.shape, declared.shape, strict=True):
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    env, theirs = size.node.shape_env, size.node.expr
+                    low, _, high = self._signature.ranges[ours]
+                    declare_symbol(env, theirs, low, self._sizes[ours], high)
+                    self.rename[theirs] = ours
+                    self.recorder = self.recorder or GuardRecorder(env)
+
+
+def _note_location(node: Node) -> None:
+    """Export keeps only the frames named `forward`, which would lose the lines of a function."""
+    custom = node.meta.get("custom", {})
+    if origin.ANNOTATION not in custom and (line := origin.current_location()) != origin.UNKNOWN:
+        node.meta["custom"] = {**custom, origin.ANNOTATION: (str(node.target), line, node.name)}
+
+
+def _origin(node: Node) -> origin.Origin:
+    if marked := node.meta.get("custom", {}).get(origin.ANNOTATION):
+        return origin.Origin(*marked)
+    return origin.Origin(str(node.target), origin.recorded_location(node), node.name)
+
+
+def _functional(program: ExportedProgram) -> ExportedProgram:
+    graphs = [
+        each.graph for each in program.graph_module.modules() if isinstance(each, GraphModule)
+    ]
+    ops = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
+    if ops.isdisjoint(_SCOPES) and not _writes_statistics(graphs):
+        if all(remove_unobserved_writes(graph) for graph in graphs):
+            return program
+    # Outside inference mode, this would also expand every upsample into dozens of nodes.
+    with torch.inference_mode():
+        return program.run_decompositions({})
+
+
+def _writes_statistics(graphs: Sequence[Graph]) -> bool:
+    """Whether an op writes to an operand although its schema does not say so."""
+    aten = torch.ops.aten
+    norms = (aten.batch_norm.default, aten.instance_norm.default, aten.native_batch_norm.default)
+    return any(
+        node.target in norms and node.args[3] is not None and node.args[5]
+        for graph in graphs
+        for node in graph.nodes
+    )

@@ -1,0 +1,143 @@
+"""Conditions on sizes under which a trace holds, and the search for sizes that break them."""
+
+import functools
+import os
+import random
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+
+from poros_py.graph.origin import current_location
+from poros_py.graph.symbols import Ranges, Sizes, corner, evaluator
+from poros_py.graph.torch_private import intercept_guards, interval_of
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OP_FRAMES = frozenset({"proxy_call", "_dispatch_impl", "_cached_dispatch_impl"})
+_LAYOUT_CALLS = frozenset({"contiguous", "is_contiguous", "reshape", "flatten", "to"})
+_VALUES_PER_SWEEP = 1024
+_RANDOM_POINTS = 256
+
+
+@dataclass(frozen=True)
+class Guard:
+    condition: sympy.Basic
+    location: str
+    inside_op: bool
+    """Asked by an op's own shape or stride logic, so that it cannot have chosen what was traced."""
+
+    def holds(self, sizes: Sizes) -> bool:
+        try:
+            return bool(evaluator(self.condition)(sizes))
+        except ZeroDivisionError:
+            return False
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.condition, sympy.Rel):
+            return f"{self.condition.lhs} {self.condition.rel_op} {self.condition.rhs}"
+        return str(self.condition)
+
+    def __str__(self) -> str:
+        return f"{self.text} at {self.location}"
+
+
+class GuardRecorder:
+    """Collects what a trace asks of sizes, in order."""
+
+    def __init__(self, env: Any) -> None:
+        self._asked: dict[tuple[sympy.Basic, sympy.Basic, bool], str] = {}
+        intercept_guards(env, self._record)
+
+    def _record(self, question: sympy.Basic, answer: sympy.Basic) -> None:
+        is_condition = isinstance(answer, sympy.logic.boolalg.BooleanAtom)
+        key = (question, answer, _asked_inside_op(sys._getframe(2), is_condition))
+        if key not in self._asked:
+            self._asked[key] = current_location()
+
+    def take(self, rename: dict[sympy.Symbol, Any], ranges: Ranges) -> list[Guard]:
+        """The guards so far, in the symbols of `ranges`, less those that the ranges prove."""
+        asked, self._asked = self._asked, {}
+        limits = tuple((symbol, (low, high)) for symbol, (low, _, high) in ranges.items())
+        guards = []
+        for (question, answer, inside_op), location in asked.items():
+            condition = _condition(question.xreplace(rename), answer)
+            if not _is_proven(condition, limits):
+                guards.append(Guard(condition, location, inside_op))
+        return guards
+
+
+def _condition(question: sympy.Basic, answer: sympy.Basic) -> sympy.Basic:
+    if answer is sympy.true:
+        return question
+    return sympy.Not(question) if answer is sympy.false else sympy.Eq(question, answer)
+
+
+@functools.lru_cache(maxsize=8192)
+def _is_proven(condition: sympy.Basic, limits: Any) -> bool:
+    try:
+        return interval_of(condition, dict(limits))[0] is sympy.true
+    except (KeyError, NotImplementedError, AssertionError):
+        return False  # A function that interval arithmetic does not know.
+
+
+def _asked_inside_op(frame: FrameType | None, is_condition: bool) -> bool:
+    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
+        name = frame.f_code.co_name
+        if name in _OP_FRAMES:
+            return True
+        if name == "__torch_function__" and is_condition:
+            if getattr(frame.f_locals.get("func"), "__name__", "") in _LAYOUT_CALLS:
+                return True
+        elif name == "trace":
+            return False  # What lies further out belongs to an enclosing trace.
+        frame = frame.f_back
+    return False
+
+
+def all_hold(guards: Iterable[Guard], sizes: Sizes) -> bool:
+    return all(guard.holds(sizes) for guard in guards)
+
+
+def first_broken(traces: Iterable[Sequence[Guard]], sizes: Sizes) -> Guard:
+    """Where the trace that goes along with these sizes for longest parts from them."""
+    partings = [
+        next((step, guard) for step, guard in enumerate(guards) if not guard.holds(sizes))
+        for guards in traces
+    ]
+    return max(partings, key=lambda parting: parting[0])[1]
+
+
+def probe_points(ranges: Ranges) -> Sequence[Sizes]:
+    """Sizes spread over the ranges: the corners, sweeps of one size and of all, and some more."""
+    return _probe_points(tuple(ranges.items()))
+
+
+@functools.lru_cache(maxsize=16)
+def _probe_points(items: tuple[Any, ...]) -> Sequence[Sizes]:
+    ranges = dict(items)
+    unique = {tuple(point.values()): point for point in _spread(ranges)}
+    return list(unique.values())
+
+
+def _spread(ranges: Ranges) -> Iterator[Sizes]:
+    corners = [corner(ranges, which) for which in ("opt", "min", "max")]
+    yield from corners
+    for symbol, limits in ranges.items():
+        alike = [other for other in ranges if ranges[other] == limits]
+        # An odd stride still meets every remainder of a power of two.
+        stride = (limits.max - limits.min) // _VALUES_PER_SWEEP | 1
+        for value in range(limits.min, limits.max + 1, stride):
+            yield {**corners[0], symbol: value}
+            yield {**corners[0], **dict.fromkeys(alike, value)}
+        for base in corners:
+            for value in limits:
+                yield {**base, symbol: value}
+                yield {**base, **dict.fromkeys(alike, value)}
+    generator = random.Random(0)
+    for _ in range(_RANDOM_POINTS):
+        yield {symbol: generator.randint(low, high) for symbol, (low, _, high) in ranges.items()}

@@ -1,0 +1,139 @@
+"""Copies a graph that PyTorch traced into ours, which has no fake tensors and no size nodes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from poros_py.errors import Unsupported
+from poros_py.graph.origin import Origin
+from poros_py.graph.symbols import Symbolic, plain
+from poros_py.graph.torch_private import storage_id
+from poros_py.graph.types import TensorType, add_constant
+
+aten = torch.ops.aten
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# An engine's results are contiguous whatever PyTorch's were, so no op may rely on a layout.
+_LAYOUT_FREE = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+_STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_TRACE_ONLY = (
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+
+
+class Importer:
+    """`rename` maps the trace's input sizes to ours; any other symbol depends on data."""
+
+    def __init__(
+        self, rename: Mapping[sympy.Symbol, Any], origin: Callable[[Node], Origin]
+    ) -> None:
+        self._rename = dict(rename)
+        self._origin = origin
+
+    def copy(self, traced: GraphModule, operands: Sequence[Any], graph: Graph) -> Any:
+        """Adds the nodes at the graph's insertion point, and returns what they yield."""
+        values = dict(zip(traced.graph.find_nodes(op="placeholder"), operands, strict=True))
+        owners: dict[int, Node] = {}
+        for node in traced.graph.nodes:
+            if isinstance(example := node.meta.get("val"), torch.Tensor):
+                if example.layout != torch.strided:
+                    raise Unsupported(f"{node.target} makes a sparse tensor; keep tensors dense")
+                owners.setdefault(storage_id(example), node)
+            if (number := self._number(example)) is not None:
+                values[node] = number
+            elif node.op == "get_attr":
+                values[node] = self._attribute(getattr(traced, str(node.target)), graph)
+            elif node.target in _STRIDED:
+                values[node] = self._strided(node, values, owners, graph)
+            elif node.op == "call_function" and node.target not in _TRACE_ONLY:
+                target = _LAYOUT_FREE.get(node.target, node.target)
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = self._call(graph, node, target, args, kwargs, self.type(example))
+        return map_arg(traced.graph.output_node().args[0], values.__getitem__)
+
+    def type(self, example: Any) -> Any:
+        if isinstance(example, torch.Tensor):
+            return TensorType(example.dtype, tuple(map(self._expr, example.shape)))
+        if isinstance(example, list | tuple):
+            return [self.type(item) for item in example]
+        return None
+
+    def _expr(self, number: Any) -> Any:
+        if isinstance(number, SYMBOLIC_TYPES):
+            return plain(number.node.expr.xreplace(self._rename))
+        return number
+
+    def _number(self, example: Any) -> Any:
+        """The value of a number that follows from the inputs' sizes, or None."""
+        if not isinstance(example, SYMBOLIC_TYPES):
+            return example if isinstance(example, int | float) else None
+        if not example.node.expr.free_symbols <= self._rename.keys():
+            return None
+        expr = self._expr(example)
+        if isinstance(expr, sympy.Basic):
+            return Symbolic(expr)
+        return float(expr) if isinstance(example, torch.SymFloat) else expr
+
+    def _call(
+        self, graph: Graph, like: Node, target: Any, args: Any, kwargs: Any, type: Any
+    ) -> Node:
+        node = graph.create_node("call_function", target, tuple(args), dict(kwargs), like.name)
+        node.meta.update(type=type, origin=self._origin(like))
+        return node
+
+    def _attribute(self, value: Any, graph: Graph) -> Node:
+        if isinstance(value, torch.Tensor):
+            return add_constant(graph, value.detach().cpu())
+        node = graph.create_node("get_attr", "block")
+        if not isinstance(value, GraphModule):
+            node.meta["object"] = value
+            return node
+        block = node.meta["block"] = Graph()
+        operands = []
+        for placeholder in value.graph.find_nodes(op="placeholder"):
+            operands.append(block.placeholder(placeholder.name))
+            operands[-1].meta["type"] = self.type(placeholder.meta.get("val"))
+        results = self.copy(value, operands, block)
+        block.output(tuple(results) if isinstance(results, list | tuple) else results)
+        return node
+
+    def _strided(
+        self, node: Node, values: dict[Node, Any], owners: dict[int, Node], graph: Graph
+    ) -> Node:
+        """Applies the op to the whole storage, laid out as it was in the trace."""
+        source: Any = node.args[0]
+        owner = owners[storage_id(source.meta["val"])]
+        whole = owner.meta["val"]
+        order = sorted(range(whole.ndim), key=lambda axis: -_hint(whole.stride(axis)))
+        if node.target == aten.as_strided_scatter.default and order != sorted(order):
+            raise Unsupported("as_strided_scatter into a transposed tensor; make it contiguous")
+        shape = self.type(whole).shape
+        dense_type = TensorType(whole.dtype, tuple(shape[axis] for axis in order))
+        dense = self._call(
+            graph, node, aten.permute.default, (values[owner], order), {}, dense_type
+        )
+        dense = self._call(
+            graph, node, aten.clone.default, (dense,), {"memory_format": torch.contiguous_format},
+            dense_type,
+        )  # fmt: skip
+        count = 4 if node.target == aten.as_strided_scatter.default else 3
+        offset = node.args[count] if len(node.args) > count else node.kwargs.get("storage_offset")
+        rest = map_arg([*node.args[1:count], offset], values.__getitem__)
+        if offset is None:
+            rest = [*rest[:-1], map_aggregate(source.meta["val"].storage_offset(), self._number)]
+        return self._call(graph, node, node.target, (dense, *rest), {}, self.type(node.meta["val"]))
+
+
+def _hint(size: Any) -> int:
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)

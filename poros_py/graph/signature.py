@@ -1,0 +1,168 @@
+"""How a call's arguments map to the graph's flat inputs, and its flat outputs to the result."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from poros_py.errors import PorosError, first_line
+from poros_py.graph.inputs import Input
+from poros_py.graph.symbols import Dim, Range, size_symbol
+from poros_py.graph.torch_private import pytree
+from poros_py.graph.types import TensorType, dtype_name
+
+CONSTANT_TYPES = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of a value that differs from call to call, among constant leaves."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A nest of tuples, lists and dicts whose leaves are slots and constants."""
+
+    tree: Any
+    leaves: tuple[Any, ...]
+
+    def fill(self, values: Iterable[Any]) -> Any:
+        remaining = iter(values)
+        leaves = [next(remaining) if type(leaf) is Slot else leaf for leaf in self.leaves]
+        return leaves[0] if self.tree.is_leaf() else self.tree.unflatten(leaves)
+
+
+class Signature:
+    """The arguments that a model was compiled for."""
+
+    def __init__(
+        self, parameters: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.positional = len(args)
+        """How many arguments the model is given by position when it is traced."""
+        unnamed = [f"input{position}" for position in range(len(parameters), len(args))]
+        self._parameters = [*parameters, *unnamed]
+        self.inputs: dict[str, TensorType] = {}
+        self.ranges: dict[sympy.Symbol, Range] = {}
+        self._layouts = {
+            name: self._describe(name, value) for name, value in self._named(args, kwargs).items()
+        }
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self._parameters, args, strict=False))
+        if repeated := named.keys() & kwargs.keys():
+            raise PorosError(f"{', '.join(repeated)} is given by position and by name; drop one")
+        return {**named, **kwargs}
+
+    def _describe(self, argument: str, value: Any) -> Layout:
+        paths, tree = pytree.tree_flatten_with_path(value)
+        leaves = []
+        for path, leaf in paths:
+            name = argument + pytree.keystr(path)
+            if isinstance(leaf, torch.Tensor):
+                if leaf.layout != torch.strided or leaf.is_nested:
+                    raise PorosError(f"input {name} is sparse or nested; give a dense tensor")
+                self.inputs[name] = TensorType(leaf.dtype, tuple(leaf.shape))
+            elif isinstance(leaf, Input):
+                shape = tuple(self._dim(name, leaf, axis) for axis in range(len(leaf.min)))
+                self.inputs[name] = TensorType(leaf.dtype, shape)
+            elif not isinstance(leaf, CONSTANT_TYPES):
+                raise PorosError(
+                    f"input {name} is a {type(leaf).__name__}; give a torch.Tensor, a poros.Input, "
+                    "a number, a string or None, or lists, tuples and dicts of those"
+                )
+            leaves.append(leaf if isinstance(leaf, CONSTANT_TYPES) else Slot(name))
+        return Layout(tree, tuple(leaves))
+
+    def _dim(self, name: str, spec: Input, axis: int) -> Dim:
+        limits = Range(spec.min[axis], spec.opt[axis], spec.max[axis])
+        if limits.min == limits.max:
+            return limits.min
+        symbol = size_symbol(spec.names.get(axis, f"{name}, {axis}"))
+        if self.ranges.setdefault(symbol, limits) != limits:
+            raise PorosError(
+                f"the axes named {spec.names[axis]!r} have different ranges, "
+                f"{tuple(self.ranges[symbol])} and {tuple(limits)}; give them the same"
+            )
+        return symbol
+
+    def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call of the source model that these flat inputs stand for."""
+        remaining = iter(tensors)
+        named = [(name, layout.fill(remaining)) for name, layout in self._layouts.items()]
+        return tuple(value for _, value in named[: self.positional]), dict(named[self.positional :])
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """What stands in the tensors' places in a call, once the rest is seen to be as compiled."""
+        named = self._named(args, kwargs)
+        if named.keys() != self._layouts.keys() or len(args) > len(self._parameters):
+            raise PorosError(
+                f"the model was compiled for {len(self._layouts)} inputs "
+                f"({', '.join(self._layouts)}) but got {len(args) + len(kwargs)} "
+                f"({', '.join(named)}); pass the same ones, or compile again"
+            )
+        tensors = []
+        for name, layout in self._layouts.items():
+            for expected, leaf in zip(
+                layout.leaves, _leaves(name, layout, named[name]), strict=True
+            ):
+                if type(expected) is Slot:
+                    tensors.append(leaf)
+                elif type(leaf) is not type(expected) or repr(leaf) != repr(expected):
+                    shown = "a tensor" if isinstance(leaf, torch.Tensor) else repr(leaf)
+                    raise PorosError(
+                        f"input {name} was compiled in as {expected!r} but is now {shown}; "
+                        "compile again, or pass a value that varies as a tensor"
+                    )
+        return tensors
+
+    def sizes(self, tensors: Sequence[Any]) -> dict[sympy.Symbol, int]:
+        """The value of each symbol, once the tensors are seen to fit their types."""
+        sizes: dict[sympy.Symbol, int] = {}
+        for (name, expected), tensor in zip(self.inputs.items(), tensors, strict=True):
+            _check_kind(name, expected, tensor)
+            for axis, (dim, size) in enumerate(zip(expected.shape, tensor.shape, strict=True)):
+                low, _, high = (dim, dim, dim) if isinstance(dim, int) else self.ranges[dim]
+                if not low <= size <= high:
+                    allowed = low if low == high else f"the range {low} to {high}"
+                    raise PorosError(
+                        f"input {name} has size {size} on axis {axis} but was compiled for "
+                        f"{allowed}; compile with a poros.Input whose range covers it"
+                    )
+                if not isinstance(dim, int) and sizes.setdefault(dim, size) != size:
+                    raise PorosError(
+                        f"input {name} has size {size} on axis {axis} but {dim} is {sizes[dim]} "
+                        "elsewhere; axes that share a name must be equal"
+                    )
+        return sizes
+
+
+def _leaves(name: str, layout: Layout, value: Any) -> Sequence[Any]:
+    if layout.tree.is_leaf():
+        return (value,)
+    try:
+        return list(layout.tree.flatten_up_to(value))
+    except ValueError as error:
+        raise PorosError(
+            f"input {name} is not nested as it was when compiled ({first_line(error)}); "
+            "pass the same structure"
+        ) from None
+
+
+def _check_kind(name: str, expected: TensorType, tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise PorosError(f"input {name} is a {type(tensor).__name__}; pass a torch.Tensor")
+    if tensor.dtype != expected.dtype:
+        raise PorosError(
+            f"input {name} has dtype {dtype_name(tensor.dtype)} but was compiled for "
+            f"{dtype_name(expected.dtype)}; convert it with .to({expected.dtype})"
+        )
+    if tensor.ndim != len(expected.shape):
+        raise PorosError(
+            f"input {name} has rank {tensor.ndim}, shape {tuple(tensor.shape)}, but was compiled "
+            f"for rank {len(expected.shape)}; pass {expected}"
+        )

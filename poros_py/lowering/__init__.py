@@ -1,0 +1,1 @@
+"""Passes from graph to graph: what converts, in which precision, and in which engine."""

@@ -1,0 +1,61 @@
+"""Computes, at compile time, what does not depend on the inputs."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from poros_py.graph.evaluation import run_node
+from poros_py.graph.symbols import Symbolic
+from poros_py.graph.torch_private import OpOverload, pytree
+from poros_py.graph.types import (
+    TensorType,
+    add_constant,
+    constant_of,
+    has_effect,
+    tensor_types,
+    type_of,
+)
+
+MAX_GROWTH = 2**20
+"""Elements by which a result may exceed its operands: a broadcast is cheaper left to the engine."""
+
+
+def fold(node: Node) -> bool:
+    """Replaces the node by a constant, if it is one."""
+    types = tensor_types(node)
+    if not types or not all(each.is_static for each in types):
+        return False
+    if not isinstance(node.target, OpOverload) and node.target is not operator.getitem:
+        return False
+    volume = sum(math.prod(each.shape) for each in types)
+    if volume == 0 and isinstance(type_of(node), TensorType):
+        return _replace(node, torch.empty(types[0].shape, dtype=types[0].dtype))
+    values: dict[Node, Any] = {operand: constant_of(operand) for operand in node.all_input_nodes}
+    if any(value is None for value in values.values()) or not _is_pure(node):
+        return False
+    if volume > MAX_GROWTH + sum(value.numel() for value in values.values()):
+        return False
+    try:
+        return _replace(node, run_node(node, values, {}))
+    except (RuntimeError, IndexError):
+        return False  # No CPU kernel, or a fault that the call should raise as the model's does.
+
+
+def _is_pure(node: Node) -> bool:
+    arguments = pytree.tree_leaves((node.args, node.kwargs))
+    is_built_in = getattr(node.target, "namespace", "") in ("aten", "prims")
+    return is_built_in and not has_effect(node) and Symbolic not in map(type, arguments)
+
+
+def _replace(node: Node, value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        with node.graph.inserting_before(node):
+            node.replace_all_uses_with(add_constant(node.graph, value, node.name))
+    else:
+        for user in list(node.users):
+            _replace(user, value[user.args[1]])
+    node.graph.erase_node(node)
+    return True

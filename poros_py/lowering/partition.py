@@ -1,0 +1,77 @@
+"""Groups the nodes into as few engines as their order allows, in time linear in the graph."""
+
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from poros_py.graph.placement import Place, keep_in_torch, place_of
+from poros_py.graph.types import has_effect
+from poros_py.lowering.precision import PRODUCTS, op_name
+
+MAX_TINY = 2
+"""An engine between PyTorch ops with no product and this few ops costs more than it saves."""
+
+
+@dataclass(frozen=True)
+class Part:
+    nodes: list[Node]
+    is_engine: bool
+
+    @property
+    def outputs(self) -> list[Node]:
+        inside = set(self.nodes)
+        return [node for node in self.nodes if not inside.issuperset(node.users)]
+
+
+def partition(graph: Graph, drop_tiny: bool) -> list[Part]:
+    """Engines and runs of PyTorch ops, in an order that they can run in."""
+    parts = _stages(graph)
+    tiny = [part for part in parts if drop_tiny and part.is_engine and _is_tiny(part)]
+    for node in (node for part in tiny for node in part.nodes):
+        if node.target is operator.getitem:
+            node.meta["place"] = Place.HOST
+        else:
+            keep_in_torch(node, "it converts, but an engine this small is slower than PyTorch")
+    return _stages(graph) if tiny else parts
+
+
+def _stages(graph: Graph) -> list[Part]:
+    """Even stages are engines. A node goes in the first stage of its kind that has its operands."""
+    stage: dict[Node, int] = {}
+    last_effect = 0
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    for node in nodes:
+        earliest = max((stage.get(operand, 0) for operand in node.all_input_nodes), default=0)
+        if has_effect(node):  # Random numbers are drawn, and assertions made, in the model's order.
+            earliest = max(earliest, last_effect)
+        stage[node] = earliest + (earliest % 2 != (place_of(node) is not Place.ENGINE))
+        last_effect = stage[node] if has_effect(node) else last_effect
+    # Then engine work moves as late as it can, so that side branches join the engine they feed.
+    end = max(stage.values(), default=0) | 1
+    for node in reversed(nodes):
+        if op_name(node) == "copy_":
+            stage[node] = end  # State is written back only after every read of it.
+        elif place_of(node) is Place.ENGINE:
+            latest = min((stage.get(user, stage[node]) for user in node.users), default=0)
+            stage[node] = max(stage[node], latest - latest % 2)
+    members = defaultdict(list)
+    for node in nodes:
+        source = node.args[0] if node.target is operator.getitem else node
+        members[stage[source] if place_of(node) is Place.ENGINE else stage[node]].append(node)  # type: ignore[index]
+    return [Part(members[number], number % 2 == 0) for number in sorted(members)]
+
+
+def _is_tiny(part: Part) -> bool:
+    ops = [node for node in part.nodes if node.target is not operator.getitem]
+    if len(ops) > MAX_TINY or any(op_name(node) in PRODUCTS for node in ops):
+        return False
+    before = [operand for node in part.nodes for operand in node.all_input_nodes]
+    after = [user for node in part.nodes for user in node.users]
+    return all(any(map(_is_fallback, side)) for side in (before, after))
+
+
+def _is_fallback(node: Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return place_of(source) is Place.TORCH

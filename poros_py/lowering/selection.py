@@ -1,0 +1,176 @@
+"""Decides for each node: a constant, a converter, a decomposition, or PyTorch and why."""
+
+import functools
+import operator
+from collections.abc import Mapping, Set
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from poros_py.errors import Unsupported
+from poros_py.graph.evaluation import CONTROL_FLOW
+from poros_py.graph.origin import origin_of
+from poros_py.graph.placement import Place, keep_in_torch, place_of
+from poros_py.graph.symbols import Ranges
+from poros_py.graph.torch_private import HigherOrderOperator, OpOverload
+from poros_py.graph.types import (
+    TensorType,
+    add_constant,
+    has_effect,
+    is_random,
+    remove_dead_nodes,
+    tensor_types,
+    type_of,
+)
+from poros_py.lowering.decomposing import Decomposer, Definition, definitions_of
+from poros_py.lowering.folding import fold
+from poros_py.network.registry import converter_for
+from poros_py.network.translation import beyond_engines, why_not
+
+MAX_DEPTH = 12
+ASKED_FOR = "torch_ops asks for it in PyTorch"
+
+
+class Selector:
+    """`kept` gives the reason for each captured node, by its key, that is to stay in PyTorch."""
+
+    def __init__(self, ranges: Ranges, kept: Mapping[int, str], torch_ops: Set[str]) -> None:
+        self._ranges = ranges
+        self._kept = kept
+        self._torch_ops = torch_ops
+
+    @functools.cached_property
+    def _decomposer(self) -> Decomposer:
+        return Decomposer(self._ranges)
+
+    def run(self, graph: Graph) -> None:
+        for node in list(graph.nodes):
+            if "block" in node.meta:
+                if all(user.target in CONTROL_FLOW for user in node.users):
+                    self.run(node.meta["block"])
+            elif node.op == "placeholder":
+                _replace_if_empty(node)
+            elif node.op == "call_function" and (node.users or has_effect(node)):
+                self._select(node)
+        remove_dead_nodes(graph)
+
+    def _select(self, node: Node) -> None:
+        if _is_bookkeeping(node):
+            node.meta["place"] = Place.HOST
+        elif node.target is not operator.getitem and node.meta["key"] in self._kept:
+            keep_in_torch(node, self._kept[node.meta["key"]])
+        elif reason := self._lower(node, ()):
+            keep_in_torch(node, reason)
+
+    def _lower(self, node: Node, within: tuple[Any, ...]) -> str | None:
+        """Puts the node, or what stands for it, in an engine, or says why it cannot."""
+        if fold(node):
+            return None
+        if node.target is operator.getitem:
+            parent: Any = node.args[0]
+            node.meta["place"] = Place.ENGINE if place_of(parent) is Place.ENGINE else Place.HOST
+            return None
+        if self._torch_ops and not self._torch_ops.isdisjoint(_names(node)):
+            return ASKED_FOR
+        if is_random(node):
+            return "it draws random numbers, which only PyTorch can match; is the model in eval()?"
+        if has_effect(node):
+            return "it writes in place"
+        if (reason := why_not(node, self._ranges)) is None:
+            node.meta["place"] = Place.ENGINE
+            return None
+        if beyond_engines(node, self._ranges) or node.target in within or len(within) > MAX_DEPTH:
+            return reason
+        failures = []
+        for definition in definitions_of(node.target):
+            if (failure := self._decompose(node, definition, (*within, node.target))) is None:
+                return None
+            failures.append(failure)
+        return failures[0] if failures and converter_for(node.target) is None else reason
+
+    def _decompose(self, node: Node, definition: Definition, within: tuple[Any, ...]) -> str | None:
+        """Keeps the decomposition only if all of it converts."""
+        graph, before = node.graph, node.prev
+        try:
+            results = self._decomposer.inline(node, definition)
+            with graph.inserting_before(node):
+                # It holds the results while the nodes that make them are replaced in their turn.
+                holder = graph.call_function(tuple, (results,))
+            for inner in _between(before, holder):
+                inner.meta["key"] = node.meta["key"]
+                if inner.op != "call_function" or not inner.users or _is_bookkeeping(inner):
+                    continue
+                if reason := self._lower(inner, within):
+                    raise Unsupported(_blame(inner, reason))
+            _substitute(node, holder.args[0])
+        except Unsupported as refusal:
+            for inner in reversed(_between(before, node)):
+                graph.erase_node(inner)
+            return str(refusal)
+        graph.erase_node(holder)
+        for inner in reversed(_between(before, node)):
+            if not inner.users:
+                graph.erase_node(inner)  # The decomposition's own assertions.
+        graph.erase_node(node)
+        return None
+
+
+def _names(node: Node) -> list[str]:
+    """The op's names, with and without its overload, and those of the source op that it is for."""
+    names = [str(node.target), origin_of(node).op.replace("::", ".")]
+    return [*names, *(".".join(name.split(".")[:2]) for name in names)]
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    """Work for the host that is no fallback: control flow, assertions, and writing back state."""
+    if node.target in CONTROL_FLOW or (
+        node.target is torch.ops.aten.copy_.default and not node.users
+    ):
+        return True
+    if isinstance(node.target, OpOverload):
+        return node.target.name().startswith(("aten::_assert", "aten::sym_", "aten::_local_scalar"))
+    return not tensor_types(node) and not isinstance(node.target, HigherOrderOperator)
+
+
+def _replace_if_empty(placeholder: Node) -> None:
+    type = type_of(placeholder)
+    if isinstance(type, TensorType) and type.is_static and 0 in type.shape:
+        graph = placeholder.graph
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            empty = add_constant(graph, torch.empty(type.shape, dtype=type.dtype))
+        placeholder.replace_all_uses_with(empty, lambda user: not has_effect(user))
+
+
+def _between(first: Node, last: Node) -> list[Node]:
+    nodes, node = [], first.next
+    while node is not last:
+        nodes.append(node)
+        node = node.next
+    return nodes
+
+
+def _blame(inner: Node, reason: str) -> str:
+    return reason if reason.startswith("it needs ") else f"it needs {inner.target}, and {reason}"
+
+
+def _substitute(node: Node, results: Any) -> None:
+    if isinstance(type_of(node), list):
+        if isinstance(results, Node):
+            results = {user.args[1]: user for user in results.users}
+        pairs = [(user, results[user.args[1]]) for user in node.users]
+    else:
+        pairs = [(node, results[0] if isinstance(results, list | tuple) else results)]
+    for old, new in pairs:
+        if not isinstance(new, Node) or not _same_type(type_of(old), type_of(new)):
+            raise Unsupported(f"its decomposition does not give {type_of(old)}")
+    for old, new in pairs:
+        old.replace_all_uses_with(new)
+        if old is not node:
+            node.graph.erase_node(old)
+
+
+def _same_type(old: TensorType, new: TensorType) -> bool:
+    sizes = zip(old.shape, new.shape, strict=False)
+    differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+    return not differ and (old.dtype, len(old.shape)) == (new.dtype, len(new.shape))

@@ -1,0 +1,232 @@
+"""The layers that converters build from, with PyTorch's promotion and broadcasting done once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from poros_py.errors import Unsupported
+from poros_py.graph.types import HALF_DTYPES, dtype_name
+from poros_py.network.binding import Elementwise, Reduction, trt
+from poros_py.network.definition import Definition, trt_dtype
+from poros_py.network.size import Size, SizeLike, broadcast
+from poros_py.network.tensor import Axes, Operand, Tensor, result_dtype
+
+MAX_TOP_K = 3840
+
+_COMPARISONS = (Elementwise.EQUAL, Elementwise.LESS, Elementwise.GREATER)
+_LOGICAL = (Elementwise.AND, Elementwise.OR, Elementwise.XOR)
+_ON_BOOLS = {
+    Elementwise.SUM: Elementwise.OR,
+    Elementwise.MAX: Elementwise.OR,
+    Elementwise.PROD: Elementwise.AND,
+    Elementwise.MIN: Elementwise.AND,
+}
+_BFLOAT16_MAX = torch.finfo(torch.bfloat16).max
+
+
+class Network(Definition):
+    """What a converter is given. `add` reaches any layer that has no method here."""
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if x.value is not None:
+            return self.constant(x.value.to(dtype))
+        if dtype == x.dtype:
+            return Tensor(self, dtype, x.shape, x.raw)
+        if x.dtype == torch.uint8 and dtype != torch.float32:
+            return x.widened().to(dtype)  # TensorRT casts uint8 to floats only.
+        if dtype in (torch.uint8, torch.int8):
+            raise Unsupported(f"TensorRT does not cast to {dtype_name(dtype)} as PyTorch does")
+        if dtype == torch.bool:
+            return ~x.eq(0)
+        return self.add("cast", x, trt_dtype(dtype), shape=x.shape, dtype=dtype)
+
+    def aligned(self, *tensors: Tensor) -> list[Tensor]:
+        """The tensors at one rank, which TensorRT needs in order to broadcast."""
+        rank = max(tensor.ndim for tensor in tensors)
+        return [tensor.with_rank(rank) for tensor in tensors]
+
+    def elementwise(self, operation: Any, first: Operand, second: Operand) -> Tensor:
+        a, b = self.tensor(first), self.tensor(second)
+        dtype = working = result_dtype(a, b)
+        if operation in _COMPARISONS:
+            # An int32 tensor compares with any Python int; bools have no order in TensorRT.
+            too_wide = dtype == torch.int32 and not (_survives(a, dtype) and _survives(b, dtype))
+            working = torch.int64 if too_wide else torch.int32 if dtype == torch.bool else dtype
+            dtype = torch.bool
+        elif dtype == torch.bool:
+            operation = _ON_BOOLS.get(operation, operation)
+        elif operation in _LOGICAL:
+            raise Unsupported("TensorRT has no bitwise operations on integers")
+        elif dtype in HALF_DTYPES and not (_survives(a, dtype) and _survives(b, dtype)):
+            working = torch.float32  # PyTorch does not round a number to half before it is used.
+        a, b = self.aligned(a.to(working), b.to(working))
+        shape = broadcast(a.shape, b.shape)
+        produced = torch.bool if dtype == torch.bool else working
+        return self.add("elementwise", a, b, operation, shape=shape, dtype=produced).to(dtype)
+
+    def unary(self, operation: Any, x: Tensor) -> Tensor:
+        x = x.to(result_dtype(x))
+        produced = torch.bool if operation.name in ("ISNAN", "ISINF") else x.dtype
+        return self.add("unary", x, operation, shape=x.shape, dtype=produced)
+
+    def activation(self, x: Tensor, kind: Any, **parameters: float) -> Tensor:
+        """`parameters` are TensorRT's `alpha` and `beta`."""
+        return self.add("activation", x, kind, shape=x.shape, inputs=None, **parameters)
+
+    def where(self, condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
+        a, b = self.tensor(then), self.tensor(otherwise)
+        dtype = result_dtype(a, b)
+        condition, a, b = self.aligned(condition.to(torch.bool), a.to(dtype), b.to(dtype))
+        shape = broadcast(condition.shape, a.shape, b.shape)
+        return self.add("select", condition, a, b, shape=shape, dtype=dtype)
+
+    def reduce(self, operation: Any, x: Tensor, dims: Axes, keepdim: bool = False) -> Tensor:
+        """In the tensor's own dtype: widen a half before a sum."""
+        axes = x.axes(dims)
+        if not axes:
+            return x
+        if x.dtype == torch.bool and operation in (Reduction.MAX, Reduction.MIN):
+            return self.reduce(operation, x.to(torch.int32), axes, keepdim).to(torch.bool)
+        kept = [(1 if axis in axes else size) for axis, size in enumerate(x.shape)]
+        shape = [size for axis, size in enumerate(kept) if keepdim or axis not in axes]
+        return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
+
+    def softmax(self, x: Tensor, dim: int) -> Tensor:
+        return self.add("softmax", x, shape=x.shape, axes=axes_mask(x.axes(dim)))
+
+    def top_k(
+        self, x: Tensor, k: SizeLike, dim: int, largest: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """The values, and their indices as int32."""
+        k, shape = Size.of(k), x.shape_with(dim, k)
+        if k.max > MAX_TOP_K:
+            raise Unsupported(f"k can reach {k.max}; TensorRT allows {MAX_TOP_K}")
+        operation = trt.TopKOperation.MAX if largest else trt.TopKOperation.MIN
+        varying = {} if k.is_static else {1: self.tensor(k).to(torch.int32)}
+        layer = self.layer("topk", x, operation, k.max, axes_mask(x.axes(dim)), inputs=varying)
+        values = self.wrap(layer, shape=shape, dtype=x.dtype)
+        return values, self.wrap(layer, 1, shape=shape, dtype=torch.int32)
+
+    def concat(self, tensors: Sequence[Tensor], dim: int) -> Tensor:
+        dtype = result_dtype(*tensors)
+        parts = [tensor.to(dtype) for tensor in tensors]
+        if len(parts) == 1:
+            return parts[0]
+        axis = parts[0].axis(dim)
+        shape = parts[0].shape_with(axis, sum(part.shape[axis] for part in parts))
+        return self.add("concatenation", parts, shape=shape, dtype=dtype, axis=axis)
+
+    def slice(
+        self,
+        x: Tensor,
+        starts: Sequence[SizeLike],
+        shape: Sequence[SizeLike],
+        steps: Sequence[SizeLike],
+        mode: Any = None,
+        fill: Operand | None = None,
+    ) -> Tensor:
+        """TensorRT's slice: element i is `x[start + i * step]`; `mode` says what lies outside."""
+        parts = [list(map(Size.of, part)) for part in (starts, shape, steps)]
+        whole = zip(*parts, x.shape, strict=True)
+        if all(a.expr == 0 and n.is_always(size) and s.expr == 1 for a, n, s, size in whole):
+            return x
+        fixed = [[int(size) if size.is_static else 0 for size in part] for part in parts]
+        inputs = {
+            slot: self.sizes.vector(part)
+            for slot, part in enumerate(parts, start=1)
+            if not all(size.is_static for size in part)
+        }
+        if x.value is not None and not inputs and mode is fill is None and min(fixed[2]) > 0:
+            spans = (slice(a, a + n * step, step) for a, n, step in zip(*fixed, strict=True))
+            return self.constant(x.value[tuple(spans)])
+        if fill is not None:
+            mode, inputs[4] = trt.SampleMode.FILL, self.tensor(fill).to(x.dtype)
+        mode = trt.SampleMode.STRICT_BOUNDS if mode is None else mode
+        return self.add("slice", x, *fixed, shape=shape, inputs=inputs, mode=mode)
+
+    def pad(
+        self,
+        x: Tensor,
+        before: Sequence[SizeLike],
+        after: Sequence[SizeLike],
+        mode: Any = None,
+        fill: Operand | None = None,
+    ) -> Tensor:
+        """Pads the last axes, in their own order, by `mode` or with `fill`. Less than 0 crops."""
+        untouched = [0] * (x.ndim - len(before))
+        before, after = [*untouched, *before], [*untouched, *after]
+        shape = [size + a + b for size, a, b in zip(x.shape, before, after, strict=True)]
+        return self.slice(x, [-amount for amount in before], shape, [1] * x.ndim, mode, fill)
+
+    def gather(self, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+        """`indices`, of any shape, take the place of one axis."""
+        shape = x.shape_with(dim, *indices.shape)
+        return self.add("gather", x, indices, x.axis(dim), shape=shape)
+
+    def full(self, shape: Sequence[SizeLike], value: Operand, dtype: torch.dtype) -> Tensor:
+        return self.tensor(value).to(dtype).expand(shape)
+
+    def arange(self, length: SizeLike, dtype: torch.dtype = torch.int64) -> Tensor:
+        """0, 1, ... up to `length`."""
+        length = Size.of(length)
+        if length.max <= 2**16:
+            return self.constant(torch.arange(length.max).to(dtype)).slice(0, 0, length)
+        start, step = self.constant(0, torch.int64), self.constant([1], torch.int64)
+        return self.add(
+            "fill",
+            [1],
+            trt.FillOperation.LINSPACE,
+            trt_dtype(torch.int64),
+            shape=[length],
+            dtype=torch.int64,
+            inputs={0: self.sizes.vector([length]), 1: start, 2: step},
+        ).to(dtype)
+
+    def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+        """A product of matrices, each of rank 2 or more, whose leading axes broadcast."""
+        if not a.dtype.is_floating_point:
+            raise Unsupported(f"TensorRT does not multiply matrices of {dtype_name(a.dtype)}")
+        a, b = self.aligned(a, b)
+        columns = b.shape[-2] if transpose_b else b.shape[-1]
+        shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns]
+        plain = trt.MatrixOperation.NONE
+        second = trt.MatrixOperation.TRANSPOSE if transpose_b else plain
+        return self.exact_product(
+            lambda x, y: self.add("matrix_multiply", x, plain, y, second, shape=shape), a, b
+        )
+
+    def exact_product(
+        self, product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor
+    ) -> Tensor:
+        """`product(a, b)`, for a product linear in each, without the error of TF32.
+
+        TensorRT-RTX keeps 11 bits of each float32 operand whatever the builder's flags say. A high
+        part passes through that whole and a low part holds the rest; low times low is negligible.
+        """
+        if a.dtype != torch.float32 or not self.exact_float32:
+            return product(a, b)
+        (a_high, a_low), (b_high, b_low) = self._split(a), self._split(b)
+        return product(a_low, b_high) + product(a_high, b_low) + product(a_high, b_high)
+
+    def _split(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # An infinity stays in the low part, beside a high part of its sign, so it makes no NaN.
+        if x.value is not None:
+            rounded = ((x.value.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(x.dtype)
+            high = torch.where(x.value.abs() < _BFLOAT16_MAX, rounded, x.value.sign())
+            return self.constant(high), self.constant(x.value - high)
+        sign = x.maximum(-1.0).minimum(1.0)
+        finite = self.where(x.abs() < _BFLOAT16_MAX, x, sign)
+        high_part = finite.to(torch.bfloat16).widened()  # Unlike float16, it has float32's range.
+        return high_part, x - high_part
+
+
+def axes_mask(axes: Sequence[int]) -> int:
+    return sum(1 << axis for axis in axes)
+
+
+def _survives(x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast to the dtype is sure to lose nothing."""
+    if x.dtype == dtype or x.ndim or x.dtype == torch.bool:
+        return True
+    return x.value is not None and x.value.to(dtype).item() == x.value.item()

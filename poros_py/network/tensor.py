@@ -1,0 +1,264 @@
+"""A tensor in a network under construction. It reads like a `torch.Tensor`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from poros_py.errors import Unsupported
+from poros_py.network.binding import Elementwise, Reduction, Unary
+from poros_py.network.size import Size, SizeLike
+
+if TYPE_CHECKING:
+    from poros_py.network.network import Network
+
+Axes = int | Sequence[int] | None
+
+
+class Tensor:
+    """Operators promote and broadcast as PyTorch's do. Axes may be negative.
+
+    A constant has its `value`, stays a constant through casts and changes of shape, and becomes a
+    layer only when it is used.
+    """
+
+    def __init__(
+        self,
+        net: Network,
+        dtype: torch.dtype,
+        shape: Sequence[SizeLike],
+        raw: Any = None,
+        value: torch.Tensor | None = None,
+        is_number: bool = False,
+    ) -> None:
+        self.net = net
+        self.dtype = dtype
+        self.shape = tuple(map(Size.of, shape))
+        self.value = value
+        self.is_number = is_number
+        """Stands for a Python number, which takes the dtype of a tensor of its kind."""
+        self._raw = raw
+        self._casts: dict[torch.dtype, Tensor] = {}
+
+    @property
+    def raw(self) -> Any:
+        """TensorRT's own `ITensor`."""
+        if self._raw is None:
+            assert self.value is not None
+            self._raw = self.net.constant_layer(self.value)
+        return self._raw
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> Size:
+        return Size.product(self.shape)
+
+    def axis(self, dim: int) -> int:
+        """The axis counted from the front. A 0-d tensor has axis 0, as in PyTorch."""
+        return dim % max(self.ndim, 1)
+
+    def axes(self, dims: Axes) -> list[int]:
+        """Sorted axes; None means all."""
+        if dims is None or self.ndim == 0:
+            return list(range(self.ndim))
+        return sorted({self.axis(dim) for dim in ([dims] if isinstance(dims, int) else dims)})
+
+    def shape_with(self, dim: int, *sizes: SizeLike) -> list[SizeLike]:
+        """The shape with one axis replaced by these."""
+        return [*self.shape[: self.axis(dim)], *sizes, *self.shape[self.axis(dim) + 1 :]]
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        if dtype == self.dtype and not self.is_number:
+            return self
+        if dtype not in self._casts:
+            self._casts[dtype] = self.net.cast(self, dtype)
+        return self._casts[dtype]
+
+    def widened(self) -> Tensor:
+        """In float32, unless it is already: PyTorch computes halves and integers in it."""
+        return self.to(torch.float32)
+
+    def reshape(self, shape: Sequence[SizeLike]) -> Tensor:
+        """One size may be -1."""
+        sizes = list(map(Size.of, shape))
+        known = [size for size in sizes if size.expr != -1]
+        sizes = [self.numel() // Size.product(known) if n.expr == -1 else n for n in sizes]
+        if [size.expr for size in sizes] == [size.expr for size in self.shape]:
+            return self
+        if all(size.is_static for size in sizes):
+            dims = [int(size) for size in sizes]
+            if self.value is not None:
+                return self.net.constant(self.value.reshape(dims))
+            return self.net.add("shuffle", self, shape=sizes, reshape_dims=dims)
+        target = {1: self.net.sizes.vector(sizes)}
+        return self.net.add("shuffle", self, shape=sizes, inputs=target, zero_is_placeholder=False)
+
+    def with_rank(self, rank: int) -> Tensor:
+        """With axes of size 1 in front, up to this rank."""
+        return self.reshape([1] * (rank - self.ndim) + list(self.shape))
+
+    def unsqueeze(self, dim: int) -> Tensor:
+        axis = dim % (self.ndim + 1)
+        return self.reshape([*self.shape[:axis], 1, *self.shape[axis:]])
+
+    def squeeze(self, dims: Axes) -> Tensor:
+        """Removes these axes, which must have size 1."""
+        axes = self.axes(dims)
+        return self.reshape([size for axis, size in enumerate(self.shape) if axis not in axes])
+
+    def flatten(self, start: int = 0, end: int = -1) -> Tensor:
+        start, end = self.axis(start), self.axis(end) + 1
+        merged = Size.product(self.shape[start:end])
+        return self.reshape([*self.shape[:start], merged, *self.shape[end:]])
+
+    def permute(self, dims: Sequence[int]) -> Tensor:
+        order = [self.axis(dim) for dim in dims]
+        if order == sorted(order):
+            return self
+        if self.value is not None:
+            return self.net.constant(self.value.permute(order))
+        shape = [self.shape[axis] for axis in order]
+        return self.net.add("shuffle", self, shape=shape, first_transpose=order)
+
+    def transpose(self, first: int, second: int) -> Tensor:
+        swap = {self.axis(first): self.axis(second), self.axis(second): self.axis(first)}
+        return self.permute([swap.get(axis, axis) for axis in range(self.ndim)])
+
+    def movedim(self, source: int, destination: int) -> Tensor:
+        order = [axis for axis in range(self.ndim) if axis != self.axis(source)]
+        order.insert(self.axis(destination), source)
+        return self.permute(order[: self.ndim])
+
+    def expand(self, shape: Sequence[SizeLike]) -> Tensor:
+        x, sizes = self.with_rank(len(shape)), list(map(Size.of, shape))
+        pairs = list(zip(x.shape, sizes, strict=True))
+        if all(old.is_always(new) for old, new in pairs):
+            return x
+        # A stride of 0 repeats an axis of size 1.
+        steps = [1 if old.is_always(new) else (old - 1).at_most(1) for old, new in pairs]
+        return self.net.slice(x, [0] * len(sizes), sizes, steps)
+
+    def slice(self, dim: int, start: SizeLike, length: SizeLike, step: SizeLike = 1) -> Tensor:
+        """`length` elements along one axis, all of which must exist."""
+        here = [axis == self.axis(dim) for axis in range(self.ndim)]
+        starts = [start if chosen else 0 for chosen in here]
+        steps = [step if chosen else 1 for chosen in here]
+        return self.net.slice(self, starts, self.shape_with(dim, length), steps)
+
+    def sum(self, dims: Axes = None, keepdim: bool = False) -> Tensor:
+        return self.net.reduce(Reduction.SUM, self, dims, keepdim)
+
+    def mean(self, dims: Axes = None, keepdim: bool = False) -> Tensor:
+        return self.net.reduce(Reduction.AVG, self, dims, keepdim)
+
+    def amax(self, dims: Axes = None, keepdim: bool = False) -> Tensor:
+        return self.net.reduce(Reduction.MAX, self, dims, keepdim)
+
+    def amin(self, dims: Axes = None, keepdim: bool = False) -> Tensor:
+        return self.net.reduce(Reduction.MIN, self, dims, keepdim)
+
+    def maximum(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.MAX, self, other)
+
+    def minimum(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.MIN, self, other)
+
+    def abs(self) -> Tensor:
+        return self.net.unary(Unary.ABS, self)
+
+    def floor(self) -> Tensor:
+        return self.net.unary(Unary.FLOOR, self) if self.dtype.is_floating_point else self
+
+    def sqrt(self) -> Tensor:
+        return self.net.unary(Unary.SQRT, self)
+
+    def exp(self) -> Tensor:
+        return self.net.unary(Unary.EXP, self)
+
+    def log(self) -> Tensor:
+        return self.net.unary(Unary.LOG, self)
+
+    def isnan(self) -> Tensor:
+        return self.net.unary(Unary.ISNAN, self.widened())
+
+    def isinf(self) -> Tensor:
+        return self.net.unary(Unary.ISINF, self.widened())
+
+    def eq(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.EQUAL, self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.LESS, self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.GREATER, self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return (self < other) | self.eq(other)  # Not the negation of >, which NaN would pass.
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return (self > other) | self.eq(other)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.SUM, self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.SUB, self, other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.PROD, self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        whole = not result_dtype(self, self.net.tensor(other)).is_floating_point
+        return self.net.elementwise(Elementwise.DIV, self.widened() if whole else self, other)
+
+    def __floordiv__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.FLOOR_DIV, self, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.AND, self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.OR, self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return self.net.elementwise(Elementwise.XOR, self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return self.net.tensor(other) - self
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return self.net.tensor(other) / self
+
+    def __neg__(self) -> Tensor:
+        return self.net.unary(Unary.NEG, self) if self.dtype.is_floating_point else 0 - self
+
+    def __invert__(self) -> Tensor:
+        return self.net.unary(Unary.NOT, self)
+
+    def __bool__(self) -> bool:
+        raise Unsupported("a tensor's values are not known when the engine is built")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}, {list(self.shape)})"
+
+
+Operand = Tensor | torch.Tensor | Size | bool | int | float
+
+
+def result_dtype(*tensors: Tensor) -> torch.dtype:
+    """PyTorch's promotion: numbers yield to 0-d tensors of their kind, and those to the rest."""
+    dimensioned = [each.dtype for each in tensors if each.ndim]
+    zero_d = [each.dtype for each in tensors if not each.ndim and not each.is_number]
+    numbers = [each.dtype for each in tensors if each.is_number]
+    numbers = [torch.float32 if dtype.is_floating_point else dtype for dtype in numbers]
+    tiers = [functools.reduce(torch.promote_types, t) for t in (dimensioned, zero_d, numbers) if t]
+    return max(tiers, key=lambda dtype: 2 if dtype.is_floating_point else dtype != torch.bool)

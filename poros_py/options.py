@@ -1,0 +1,85 @@
+"""The options of a compilation, checked."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError
+from poros_py.runtime.device import usable_gpu
+
+PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
+EXECUTORS = ("auto", "gpu", "simulator")
+EXECUTOR_VARIABLE = "POROS_EXECUTOR"
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None
+    fallback: bool
+    torch_ops: frozenset[str]
+    device: torch.device
+    """A GPU for real engines, or the CPU for the simulator."""
+    keep_simulations: bool = False
+    """Whether each real engine gets a simulation too, to compare it with or to inspect."""
+
+    @property
+    def executor(self) -> str:
+        return "gpu" if self.device.type == "cuda" else "simulator"
+
+    @property
+    def half(self) -> torch.dtype | None:
+        return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(self.precision or "")
+
+    @property
+    def exact_float32(self) -> bool:
+        return self.precision != "tf32"
+
+
+def checked_precision(precision: str | None) -> str | None:
+    if precision not in PRECISIONS:
+        raise PorosError(f"precision is {precision!r}; give one of {PRECISIONS}")
+    return precision
+
+
+def executor_device(executor: str, preferred: torch.device) -> torch.device:
+    if executor == "auto":
+        executor = os.environ.get(EXECUTOR_VARIABLE) or executor
+    if executor not in EXECUTORS:
+        raise PorosError(f"executor is {executor!r}; give one of {EXECUTORS}")
+    if executor == "gpu" or (executor == "auto" and torch.cuda.is_available()):
+        return usable_gpu(preferred)
+    if executor == "auto":
+        _say_simulated()
+    return torch.device("cpu")
+
+
+@functools.cache
+def _say_simulated() -> None:
+    logging.getLogger("poros_py").warning(
+        "poros_py: no GPU was found, so engines are built but their results are simulated"
+    )
+
+
+def op_names(ops: Iterable[Any]) -> frozenset[str]:
+    """Each op as "aten.relu" or "aten.relu.default", however it was written."""
+    if isinstance(ops, str) or not isinstance(ops, Iterable) or callable(ops):
+        ops = [ops]
+    return frozenset(map(_op_name, ops))
+
+
+def _op_name(op: Any) -> str:
+    name = str(op).removeprefix("torch.ops.").replace("::", ".")
+    name = name if "." in name else f"aten.{name}"
+    if not name.startswith("pd_op."):
+        try:
+            functools.reduce(getattr, name.split("."), torch.ops)
+        except (AttributeError, RuntimeError):
+            raise PorosError(
+                f"torch_ops has {op!r}, which is no op; name one as torch.ops.aten.relu or 'aten.relu'"
+            ) from None
+    return name

@@ -1,0 +1,102 @@
+"""What a compilation made, what it left to PyTorch, and how well the result agrees."""
+
+import dataclasses
+import io
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+
+@dataclass(frozen=True)
+class EngineSummary:
+    ops: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    layers: int
+    plan_bytes: int
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.source}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How far the result lies from the source's, at one shape, in its worst output."""
+
+    inputs: str
+    max_error: float
+    """The largest difference, as a share of the largest magnitude."""
+    relative_l2: float
+
+
+@dataclass
+class Report:
+    model: str
+    executor: str
+    precision: str | None
+    engines: list[EngineSummary] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    kept_in_float32: list[Fallback] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)
+    """What the model asks of sizes within their ranges. Each call is checked."""
+    agreement: list[Agreement] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __rich_console__(self, *_: Any) -> Iterator[RenderableType]:
+        runs = "the GPU" if self.executor == "gpu" else "the simulator (results are simulated)"
+        yield Text(
+            f"{self.model}: {_count(len(self.engines), 'engine')}, "
+            f"{_count(len(self.fallbacks), 'fallback')}, "
+            f"precision {self.precision or 'as in the model'}, on {runs}"
+        )
+        yield from _table(
+            ("Engine", "Inputs", "Outputs", "Ops", "Layers", "Plan"),
+            [
+                (number, _few(each.inputs), _few(each.outputs), len(each.ops), each.layers, size)
+                for number, each in enumerate(self.engines)
+                for size in [f"{each.plan_bytes / 1e6:.2f} MB"]
+            ],
+        )
+        for title, ops in (("In PyTorch", self.fallbacks), ("In float32", self.kept_in_float32)):
+            rows = [(each.op, n, each.reason, each.source) for each, n in Counter(ops).items()]
+            yield from _table((title, "Times", "Reason", "Source"), rows)
+        yield from _table(("Checked on each call",), [(each,) for each in self.conditions])
+        yield from _table(
+            ("Compared with the source at", "Largest error", "Relative L2"),
+            [(a.inputs, f"{a.max_error:.1e}", f"{a.relative_l2:.1e}") for a in self.agreement],
+        )
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=140, force_jupyter=False, color_system=None).print(self)
+        return text.getvalue().rstrip()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _few(types: tuple[str, ...]) -> str:
+    return "\n".join([*types[:4], f"and {len(types) - 4} more"] if len(types) > 5 else types)
+
+
+def _table(headers: tuple[str, ...], rows: list[Any]) -> Iterator[Table]:
+    if rows:
+        table = Table(*(Column(header, overflow="fold") for header in headers))
+        for row in rows:
+            table.add_row(*(Text(str(cell)) for cell in row))  # Source lines are not markup.
+        yield table

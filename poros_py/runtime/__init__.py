@@ -1,0 +1,1 @@
+"""Runs a compiled model: its engines, on the GPU or simulated, and the ops between them."""

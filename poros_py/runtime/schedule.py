@@ -1,0 +1,94 @@
+"""The steps of one graph in order: engines, PyTorch ops, branches and loops. No code is generated."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from poros_py.graph.symbols import Sizes, Symbolic, evaluate
+from poros_py.graph.torch_private import true_float32
+from poros_py.runtime.engine import Engine
+
+_FLOAT32_FLAGS = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Value:
+    """Stands in a step's arguments for the input or result of this name."""
+
+    name: str
+
+
+class TorchOp:
+    """An op under `torch.ops`, kept by name so that a compiled model can be copied and pickled."""
+
+    def __init__(self, name: str, avoids_tf32: bool) -> None:
+        self._name = name
+        self._avoids_tf32 = avoids_tf32
+        self._op: Any = functools.reduce(getattr, name.split("."), torch.ops)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TorchOp, (self._name, self._avoids_tf32)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._avoids_tf32:
+            return self._op(*args, **kwargs)
+        with _FLOAT32_FLAGS, true_float32():
+            return self._op(*args, **kwargs)
+
+
+@dataclass
+class Step:
+    call: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[str, ...]
+    """An engine has one for each output; any other step has one."""
+    frees: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Schedule:
+    inputs: tuple[str, ...]
+    steps: list[Step]
+    outputs: Any
+
+    def __post_init__(self) -> None:
+        needed = set(_names(self.outputs))
+        for step in reversed(self.steps):
+            touched = {*_names((step.args, step.kwargs)), *step.results}
+            step.frees = sorted(touched - needed)
+            needed |= touched
+
+    def __call__(self, sizes: Sizes, *inputs: Any) -> Any:
+        values = dict(zip(self.inputs, inputs, strict=True))
+
+        def resolve(argument: Any) -> Any:
+            kind = type(argument)
+            if kind is Value:
+                return values[argument.name]
+            if kind is Symbolic:
+                return evaluate(argument.expr, sizes)
+            return functools.partial(argument, sizes) if kind is Schedule else argument
+
+        for step in self.steps:
+            if type(step.call) is Engine:
+                values.update(
+                    zip(step.results, step.call(sizes, *map(resolve, step.args)), strict=True)
+                )
+            else:
+                args, kwargs = map_aggregate((step.args, step.kwargs), resolve)
+                values[step.results[0]] = step.call(*args, **kwargs)
+            for name in step.frees:
+                del values[name]
+        return map_aggregate(self.outputs, resolve)
+
+
+def _names(arguments: Any) -> Sequence[str]:
+    leaves: list[Any] = []
+    map_aggregate(arguments, leaves.append)
+    return [leaf.name for leaf in leaves if type(leaf) is Value]

@@ -1,0 +1,21 @@
+"""Tests for converters, on the simulator or the GPU."""
+
+from typing import TYPE_CHECKING
+
+from poros_py._lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from poros_py.testing.checking import assert_matches, check
+    from poros_py.testing.ir import ir_for
+else:
+    # pytest loads the plugin in every project, most of which should not wait for torch.
+    __getattr__ = lazy_attributes(
+        __name__,
+        {
+            "assert_matches": "poros_py.testing.checking",
+            "check": "poros_py.testing.checking",
+            "ir_for": "poros_py.testing.ir",
+        },
+    )
+
+__all__ = ["assert_matches", "check", "ir_for"]

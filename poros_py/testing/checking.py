@@ -1,0 +1,135 @@
+"""`check`: compile a model, and fail unless all of it converts and agrees with its source."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from poros_py.compiler import Compilation
+from poros_py.errors import PorosError
+from poros_py.frontends.request import Request
+from poros_py.options import Options, checked_precision, executor_device
+from poros_py.runtime.engine import Engine
+from poros_py.runtime.model import CompiledModel
+from poros_py.verification.comparison import Tolerance, mismatches
+from poros_py.verification.verifier import coarsest_precision
+
+TOLERANCES = {
+    "exact": Tolerance(),
+    "fp32": Tolerance(rtol=1e-4, max_error=1e-5),
+    "tf32": Tolerance(rtol=5e-3, max_error=5e-3),
+    "fp16": Tolerance(rtol=5e-3, max_error=5e-3),
+    "bf16": Tolerance(rtol=3e-2, max_error=3e-2),
+}
+MAX_SIMULATED_AGAIN = 100_000
+"""Beside a real engine the simulator runs its first call, then those with this few elements."""
+
+
+class CheckFailed(PorosError, AssertionError):
+    """A failure to pytest, and a `PorosError` to everything else."""
+
+
+def check(
+    model: Any,
+    inputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    executor: str = "auto",
+    expected: Any = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_error: float | None = None,
+    relative_l2: float | None = None,
+) -> CompiledModel:
+    """Fails unless an engine is built, nothing falls back, and the results match the source's.
+
+    They are compared in structure, shape, dtype and value, at the min, opt and max shapes. On the
+    GPU each engine must also agree with the simulator. `expected` is the result on the example
+    inputs by another oracle, which must be matched too. The tolerances are `assert_matches`'s.
+    """
+    __tracebackhide__ = True
+    given = _tolerance(rtol, atol, max_error, relative_l2)
+    tolerances = TOLERANCES if given is None else dict.fromkeys(TOLERANCES, given)
+    try:
+        request = Request.of(model, inputs, kwargs)
+        device = executor_device(executor, request.device)
+        options = Options(checked_precision(precision), False, frozenset(), device, True)
+        compilation = Compilation(request, options)
+        tolerance = tolerances[coarsest_precision(compilation.assemblers[0])]
+        with beside_the_simulator(compilation, tolerance):
+            compiled = compilation.finish(tolerances)
+    except PorosError as error:
+        raise CheckFailed(str(error)) from error
+    if not compiled.report.engines:
+        raise CheckFailed("no engine was built: the result does not depend on any converter")
+    if expected is not None:
+        examples = [getattr(each, "example", each) for each in request.given]
+        args, named = request.signature.arguments(examples)
+        _fail_on(mismatches(compiled(*args, **named), expected, tolerance))
+    return compiled
+
+
+def assert_matches(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_error: float | None = None,
+    relative_l2: float | None = None,
+) -> None:
+    """Fails unless structure, shapes, dtypes, NaN positions and values agree.
+
+    Integers and bools must be equal. A float may be off by `atol + rtol * |expected| + max_error *
+    largest magnitude`, and a whole result by `relative_l2`. Giving any of them clears the float32
+    defaults, `rtol=1e-4` and `max_error=1e-5`.
+    """
+    __tracebackhide__ = True
+    tolerance = _tolerance(rtol, atol, max_error, relative_l2) or TOLERANCES["fp32"]
+    _fail_on(mismatches(actual, expected, tolerance))
+
+
+@contextlib.contextmanager
+def beside_the_simulator(compilation: Compilation, tolerance: Tolerance) -> Iterator[None]:
+    """Fails if a real engine that is called meanwhile disagrees with its simulation."""
+    is_real = compilation.options.executor == "gpu"
+    engines = [e for each in compilation.assemblies for e in each.route.engines] if is_real else []
+    # Each of the two may be off by the tolerance, in opposite directions.
+    doubled = Tolerance(*(2 * limit for limit in dataclasses.astuple(tolerance)))
+    seen: set[Engine] = set()
+    found: list[str] = []
+
+    def compare(engine: Engine, inputs: Sequence[torch.Tensor], outputs: Sequence[Any]) -> None:
+        if engine not in seen or sum(each.numel() for each in inputs) <= MAX_SIMULATED_AGAIN:
+            seen.add(engine)
+            assert engine.simulation is not None
+            simulated = engine.simulation([each.cpu() for each in inputs])
+            found.extend(mismatches(simulated, list(outputs), doubled))
+
+    for engine in engines:
+        engine.observer = compare
+    try:
+        yield
+    finally:
+        for engine in engines:
+            engine.observer = None
+    _fail_on(f"the simulator disagrees with the engine: {each}" for each in found)
+
+
+def _tolerance(
+    rtol: float | None, atol: float | None, max_error: float | None, relative_l2: float | None
+) -> Tolerance | None:
+    if (rtol, atol, max_error) != (None, None, None):
+        l2 = math.inf if relative_l2 is None else relative_l2
+        return Tolerance(rtol or 0.0, atol or 0.0, max_error or 0.0, l2)
+    return None if relative_l2 is None else Tolerance(max_error=1.0, relative_l2=relative_l2)
+
+
+def _fail_on(differences: Iterable[str]) -> None:
+    __tracebackhide__ = True
+    if message := "\n".join(differences):
+        raise CheckFailed(message)

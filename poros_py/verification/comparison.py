@@ -1,0 +1,140 @@
+"""The one comparison of results: structure, shape, dtype, NaN positions and values."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from poros_py.graph.torch_private import pytree
+from poros_py.graph.types import dtype_name
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element may be off by `atol + rtol * |expected| + max_error * largest magnitude`."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+    max_error: float = 0.0
+    relative_l2: float = math.inf
+    strays: float = 0.0
+    """The share of integers and bools that may differ, as near ties in an argmax do."""
+
+
+def mismatches(actual: Any, expected: Any, tolerance: Tolerance) -> Iterator[str]:
+    """One line for each result that differs."""
+    ours, our_tree = pytree.tree_flatten_with_path(actual)
+    theirs, their_tree = pytree.tree_flatten_with_path(expected)
+    if _outline(our_tree) != _outline(their_tree):
+        yield f"the result is nested as {_sketch(actual)}, not as {_sketch(expected)}"
+        return
+    for (path, got), (_, wanted) in zip(ours, theirs, strict=True):
+        if difference := _difference(got, _as_torch(wanted), tolerance):
+            yield f"output{pytree.keystr(path)} {difference}"
+
+
+def errors(actual: Any, expected: Any) -> tuple[float, float]:
+    """The largest difference over the largest magnitude, and the relative L2 error, at worst."""
+    worst = (0.0, 0.0)
+    for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        wanted = _as_torch(wanted)
+        if isinstance(wanted, torch.Tensor) and wanted.is_floating_point() and wanted.numel():
+            gap, size = _gaps(_wide(got), _wide(wanted))
+            measured = _ratio(gap.max(), size.max()), _ratio(gap.norm(), size.norm())
+            worst = max(worst[0], measured[0]), max(worst[1], measured[1])
+    return worst
+
+
+def _outline(tree: Any) -> Any:
+    """The structure, less what tells one named tuple class from its namesake."""
+    if tree.is_leaf():
+        return None
+    is_tuple = tree.type is pytree.namedtuple or issubclass(tree.type, tuple)
+    return ("tuple" if is_tuple else (tree.type, tree.context)), list(
+        map(_outline, tree.children())
+    )
+
+
+def _sketch(result: Any) -> str:
+    return repr(pytree.tree_map(lambda _: "*", result))
+
+
+def _as_torch(value: Any) -> Any:
+    return torch.tensor(value) if isinstance(value, numpy.ndarray) else value
+
+
+def _difference(actual: Any, expected: Any, tolerance: Tolerance) -> str | None:
+    if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
+        if type(actual) is not type(expected):
+            return f"is a {type(actual).__name__}, not a {type(expected).__name__}"
+        if isinstance(expected, float):
+            as_tensors = (torch.tensor(each, dtype=torch.float64) for each in (actual, expected))
+            return _difference(*as_tensors, tolerance)  # type: ignore[call-arg]
+        return None if actual == expected else f"is {actual!r}, not {expected!r}"
+    if actual.shape != expected.shape:
+        return f"has shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
+    if actual.dtype != expected.dtype:
+        return f"has dtype {dtype_name(actual.dtype)}, not {dtype_name(expected.dtype)}"
+    if expected.numel() == 0:
+        return None
+    if expected.is_floating_point() or expected.is_complex():
+        return _float_difference(_wide(actual), _wide(expected), tolerance)
+    actual, expected = actual.cpu(), expected.cpu()
+    wrong = actual != expected
+    if int(wrong.sum()) <= tolerance.strays * wrong.numel():
+        return None
+    return _worst("differs", wrong, (_wide(actual) - _wide(expected)).abs(), actual, expected)
+
+
+def _float_difference(actual: torch.Tensor, expected: torch.Tensor, limit: Tolerance) -> str | None:
+    gap, size = _gaps(actual, expected)
+    if (wrong := actual.isnan() != expected.isnan()).any():
+        return _worst("differs in being NaN", wrong, size, actual, expected)
+    if (wrong := (actual.isinf() | expected.isinf()) & (actual != expected)).any():
+        return _worst("differs in being infinite", wrong, size, actual, expected)
+    if math.isinf(limit.atol):
+        return None
+    allowed = limit.atol + limit.rtol * size + limit.max_error * size.max()
+    if (wrong := gap > allowed).any():
+        return _worst("differs", wrong, gap - allowed, actual, expected)
+    beyond_floor = (gap.norm() - limit.atol * math.sqrt(gap.numel())).clamp(min=0)
+    if (error := _ratio(beyond_floor, size.norm())) > limit.relative_l2:
+        return f"has a relative L2 error of {error:.1e}, above {limit.relative_l2:.0e}"
+    return None
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().cpu()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+
+
+def _gaps(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each element's difference and magnitude; both 0 where the expected value is not finite."""
+    finite = expected.isfinite()
+    return (actual - expected).abs().where(finite, 0.0), expected.abs().where(finite, 0.0)
+
+
+def _ratio(error: torch.Tensor, scale: torch.Tensor) -> float:
+    return float(error / scale) if error else 0.0
+
+
+def _worst(
+    verb: str,
+    wrong: torch.Tensor,
+    badness: torch.Tensor,
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+) -> str:
+    position = int(badness.where(wrong, -1.0).argmax())
+    index = tuple(map(int, numpy.unravel_index(position, tuple(wrong.shape))))
+    return (
+        f"{verb} in {int(wrong.sum())} of {wrong.numel()} elements; the worst, at {list(index)}, "
+        f"is {_shown(actual[index])}, not {_shown(expected[index])}"
+    )
+
+
+def _shown(element: torch.Tensor) -> str:
+    return f"{element.item():.9g}" if element.is_floating_point() else str(element.item())

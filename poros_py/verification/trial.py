@@ -1,0 +1,76 @@
+"""One set of inputs, what the source model makes of them, and how a route compares."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError, first_line
+from poros_py.frontends.request import Request
+from poros_py.frontends.state import preserved
+from poros_py.graph.symbols import Sizes
+from poros_py.graph.torch_private import pytree, true_float32
+from poros_py.graph.types import all_nodes, is_random
+from poros_py.graph.variant import Variant
+from poros_py.runtime.route import Route
+from poros_py.verification.samples import describe, sample_inputs, sizes_to_try
+
+_WRITE = torch.ops.aten.copy_.default
+
+
+def trials_for(request: Request, variant: Variant) -> list["Trial"]:
+    return [Trial(request, variant, sizes) for sizes in sizes_to_try(variant)]
+
+
+class Trial:
+    def __init__(self, request: Request, variant: Variant, sizes: Sizes) -> None:
+        source, signature, device = request.source, request.signature, request.device
+        self.inputs = [each.to(device) for each in sample_inputs(signature, request.given, sizes)]
+        self.sizes = sizes
+        self.is_random = any(map(is_random, all_nodes(variant.graph)))
+        self._device = device
+        self._is_stateful = bool(variant.written)
+        self._writes = bool(variant.graph.find_nodes(op="call_function", target=_WRITE))
+
+        def call(tensors: list[torch.Tensor]) -> Any:
+            args, kwargs = signature.arguments(tensors)
+            return source.reference(*args, **kwargs)
+
+        try:
+            with preserved(source.traceable, variant.written), true_float32():
+                self.expected = self._observe(call)
+        except PorosError:
+            raise
+        except Exception as error:
+            raise PorosError(
+                f"{source.name} itself fails on sample inputs ({describe(self.inputs)}): "
+                f"{type(error).__name__}: {first_line(error)}; give valid values as "
+                "poros.Input(example=...), narrow the range, or pass verify=False"
+            ) from error
+
+    def actual(self, route: Route, states: Iterable[torch.Tensor]) -> Any:
+        with preserved(torch.nn.Module(), states):
+            return self._observe(lambda tensors: route(tensors, self.sizes, self._device))
+
+    def _observe(self, call: Callable[[list[torch.Tensor]], Any]) -> Any:
+        """The result and, where the model writes, the inputs after it and a second result."""
+        tensors = [tensor.clone() for tensor in self.inputs]
+        with torch.no_grad(), self._leaving_the_seed():
+            result = call(tensors)
+            if not self._writes:
+                return result
+            observed = {"result": _snapshot(result), "inputs afterwards": _snapshot(tensors)}
+            if self._is_stateful:
+                observed["second call"] = _snapshot(call([each.clone() for each in self.inputs]))
+        return observed
+
+    @contextlib.contextmanager
+    def _leaving_the_seed(self) -> Iterator[None]:
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        with torch.random.fork_rng(gpus, enabled=self.is_random):
+            yield
+
+
+def _snapshot(result: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, result)
