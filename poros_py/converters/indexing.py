@@ -1,0 +1,102 @@
+"""Reading by index. An index out of range, for which PyTorch raises, reads 0 in an engine."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from poros_py.network import Network, Size, Tensor, Unsupported, converter, trt
+
+aten = torch.ops.aten
+
+MASK_DTYPES = (torch.bool, torch.uint8)
+
+
+@converter(aten.embedding.default)
+def embedding(net: Network, weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    return net.gather(weight, 0, indices)
+
+
+@converter(aten.index_select.default)
+def index_select(net: Network, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return net.gather(x.with_rank(1), dim, index.flatten()).reshape(net.result.shape)
+
+
+@converter(aten.take.default)
+def take(net: Network, x: Tensor, index: Tensor) -> Tensor:
+    return net.gather(x.flatten(), 0, from_front(index, x.numel()))
+
+
+@converter(aten.gather.default)
+def gather(net: Network, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
+    return gather_elements(x.with_rank(1), dim, index.with_rank(1)).reshape(index.shape)
+
+
+def gather_elements(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`torch.gather`, whose index may be smaller than `x` along any axis."""
+    x = leading_part(x, index.shape_with(dim, x.shape[dim]))
+    mode = trt.GatherMode.ELEMENT
+    return x.net.add("gather_v2", x, index, mode, shape=index.shape, axis=x.axis(dim))
+
+
+def leading_part(x: Tensor, shape: Sequence[Size | int]) -> Tensor:
+    return x.net.slice(x, [0] * x.ndim, shape, [1] * x.ndim)
+
+
+@converter(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(net: Network, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    picked = Selection.of(x, indices)
+    return net.gather(picked.merged(), picked.axis, picked.index)
+
+
+@dataclasses.dataclass
+class Selection:
+    """What `x[indices]` picks, as one index into one axis that merges the indexed ones."""
+
+    x: Tensor
+    """With an axis of size 1 for each 0-d mask."""
+    axes: list[int]
+    index: Tensor
+
+    @staticmethod
+    def of(x: Tensor, indices: Sequence[Tensor | None]) -> "Selection":
+        by_axis: list[Tensor | None] = []
+        for each in indices:
+            if each is None or each.dtype not in MASK_DTYPES:
+                by_axis.append(each)
+                continue
+            if each.value is None:
+                raise Unsupported("how many elements a mask picks depends on its values")
+            x = x if each.ndim else x.unsqueeze(len(by_axis))
+            by_axis.extend(map(x.net.constant, each.value.nonzero(as_tuple=True)))
+        given = {axis: each for axis, each in enumerate(by_axis) if each is not None}
+        first, *others = (from_front(each, x.shape[axis]) for axis, each in given.items())
+        for axis, other in zip(list(given)[1:], others, strict=True):
+            first = first.to(torch.int64) * x.shape[axis] + other
+        return Selection(x, list(given), first)
+
+    @property
+    def axis(self) -> int:
+        """Indexed axes that are not adjacent move to the front."""
+        return self.axes[0] if self.axes[-1] - self.axes[0] < len(self.axes) else 0
+
+    def merged(self) -> Tensor:
+        return self.x.permute(self._order()).flatten(self.axis, self.axis + len(self.axes) - 1)
+
+    def restored(self, merged: Tensor) -> Tensor:
+        order = self._order()
+        split = merged.reshape([self.x.shape[axis] for axis in order])
+        return split.permute([order.index(axis) for axis in range(len(order))])
+
+    def _order(self) -> list[int]:
+        rest = [axis for axis in range(self.x.ndim) if axis not in self.axes]
+        return rest[: self.axis] + self.axes + rest[self.axis :]
+
+
+def from_front(index: Tensor, size: Size) -> Tensor:
+    """Negative indices count from the end; TensorRT does not promise that they do."""
+    net = index.net
+    if index.value is not None and (size.is_static or bool((index.value >= 0).all())):
+        return net.constant(torch.where(index.value < 0, index.value + size.max, index.value))
+    return net.where(index < 0, index + size, index)
