@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.utils import reenter_make_fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import (
     disable_proxy_modes_tracing,
@@ -21,6 +22,7 @@ __all__ = ["ValueRanges"]
 
 Schema = torch.FunctionSchema
 assert_scalar = torch.ops.aten._assert_scalar.default
+assume = torch._check
 
 
 def is_recording() -> bool:
@@ -37,6 +39,13 @@ def shape_env() -> ShapeEnv:
 def off_the_record() -> Iterator[None]:
     """Values made in here get no node of the graph."""
     with disable_proxy_modes_tracing():
+        yield
+
+
+@contextmanager
+def for_real() -> Iterator[None]:
+    """Ops in here compute real values, even in the middle of a trace."""
+    with off_the_record(), unset_fake_temporarily(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -69,9 +78,13 @@ def schemas_named(name: str) -> list[Schema]:
     return torch._C._jit_get_schemas_for_operator(name)
 
 
-def schema_of(op: Any) -> Schema:
-    schema: Schema = op._schema
-    return schema
+def operator_names() -> set[str]:
+    return {schema.name for schema in torch._C._jit_get_all_schemas()}
+
+
+def is_kernel(op: Any) -> bool:
+    """Whether the op is the dispatcher's, and not one that only TorchScript has."""
+    return op is not None and torch._C._dispatch_has_kernel(op.name())
 
 
 def function_from_graph(graph: torch.Graph) -> Any:
@@ -92,6 +105,10 @@ def is_native_module(value: object) -> bool:
 
 def method_of(native: Any, name: str) -> Any:
     return native._get_method(name) if native._has_method(name) else None
+
+
+def children_of(native: Any) -> list[tuple[str, Any]]:
+    return list(torch._C.ModuleDict(native).items())
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -1,0 +1,83 @@
+"""The frontend for TorchScript: scripted, traced, frozen and saved models, and IR text."""
+
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError, first_line
+from poros_py.frontends import _torch_private as private
+from poros_py.frontends.source import DeclaredInput, Source
+from poros_py.frontends.torchscript.ir_text import IrText
+from poros_py.frontends.torchscript.module import Interpreted
+from poros_py.frontends.torchscript.program import Program
+from poros_py.frontends.torchscript.reading import read
+
+__all__ = ["load_ir", "load_script", "load_script_file"]
+
+
+def load_script(model: Any, name: str | None = None) -> Source:
+    """`model` is a `ScriptModule` or a `ScriptFunction`."""
+    if not isinstance(model, torch.jit.ScriptModule):
+        name = name or model.name
+        return _source(name, read(model.graph, name), model, None)
+    name = name or str(model.original_name)
+    native = private.native_module(model)
+    forward = private.method_of(native, "forward")
+    if forward is None:
+        raise PorosError(f"{name} has no forward method; give it one that calls what is to run")
+    if private.has_hooks(model):
+        raise PorosError(f"{name} has forward hooks; call it from another module and script that")
+    return _source(name, read(forward.graph, name, native), forward, native)
+
+
+def load_script_file(path: Path) -> Source:
+    mend = "save a scripted or traced model with torch.jit.save"
+    if not path.is_file():
+        raise PorosError(f"{path} is not a file; {mend}, and give its path")
+    if not zipfile.is_zipfile(path):
+        raise PorosError(f"{path} is not a TorchScript file, or is cut short; {mend}")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model = torch.jit.load(path, map_location="cpu")
+    except Exception as error:
+        weights_only = "constants.pkl" in str(error)
+        cause = "it holds what torch.save writes" if weights_only else first_line(error)[:200]
+        raise PorosError(f"{path} cannot be loaded as TorchScript ({cause}); {mend}") from error
+    return load_script(model, path.name)
+
+
+def load_ir(text: str, name: str = "IR text") -> Source:
+    parsed = IrText(text, name)
+    program = read(parsed.graph, name, locate=parsed.locate)
+    results = [value.type() for value in parsed.graph.outputs()]
+    graph = parsed.graph.copy()
+    if len(results) > 1:
+        graph.makeMultiOutputIntoTuple()
+    return _source(name, program, private.function_from_graph(graph), None, results)
+
+
+def _source(
+    name: str, program: Program, function: Any, native: Any, results: list[Any] | None = None
+) -> Source:
+    """`results` are given for IR text, whose types state what its author meant."""
+    types = results or [value.type() for value in function.graph.outputs()]
+    module = Interpreted(name, program, function.schema, types, native)
+    values = list(function.graph.inputs())[native is not None :]
+    inputs = tuple(
+        _declared(parameter.name, value.type(), with_sizes=results is not None)
+        for parameter, value in zip(module.parameters_declared, values, strict=True)
+    )
+    return Source(name, "TorchScript", module, module.as_reference(function), inputs)
+
+
+def _declared(name: str, script_type: Any, with_sizes: bool) -> DeclaredInput:
+    """A traced graph notes the sizes of its example, which bind nothing."""
+    if script_type.kind() != "TensorType":
+        return DeclaredInput(name)
+    sizes = script_type.varyingSizes()
+    shape = None if sizes is None else tuple(size if with_sizes else None for size in sizes)
+    return DeclaredInput(name, script_type.dtype(), shape)

@@ -1,0 +1,181 @@
+"""The attributes and constants that a program reads, and the state that it keeps between calls."""
+
+import enum
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from poros_py.errors import PorosError
+from poros_py.frontends._torch_private import is_native_module
+from poros_py.frontends.stand_ins import same
+from poros_py.frontends.torchscript.program import Program
+from poros_py.frontends.torchscript.values import Instance, ScriptList, as_tensor
+
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class _Held:
+    buffer: str
+
+
+class State(torch.nn.Module):
+    """Holds each tensor as a buffer on the model's own memory, for export to lift."""
+
+    def __init__(self, program: Program, module: Any) -> None:
+        super().__init__()
+        self._names = program.body.attributes()
+        self._seen: dict[int, tuple[Any, Any]] = {}
+        self._owners: list[tuple[Any, Instance]] = []
+        self._assigned = {
+            step.attribute: step.location
+            for step in program.body.walk()
+            if step.kind == "prim::SetAttr"
+        }
+        self._kept = _read_before_set(program)
+        roots = {slot: self._hold(value, "constant") for slot, value in program.constants.items()}
+        if module is not None:
+            roots[program.body.inputs[0]] = self._hold(module, "")
+        self._roots = roots
+
+    def _hold(self, value: Any, path: str) -> Any:
+        if id(value) in self._seen:
+            return self._seen[id(value)][1]
+        held: Any
+        if isinstance(value, torch.Tensor):
+            held = _Held(re.sub(r"\W", "_", f"{path}_{len(self._seen)}"))
+            self.register_buffer(held.buffer, value.detach())
+        elif isinstance(value, list | tuple):
+            items = [self._hold(item, path) for item in value]
+            return ScriptList(items) if isinstance(value, list) else tuple(items)
+        elif isinstance(value, dict):
+            return {key: self._hold(item, path) for key, item in value.items()}
+        elif is_native_module(value) or _is_script_object(value):
+            held = Instance()
+            self._owners.append((value, held))
+            for name in sorted(self._names):
+                if (attribute := _attribute(value, name)) is not _MISSING:
+                    held.attributes[name] = self._hold(attribute, f"{path}_{name}".lstrip("_"))
+        else:
+            return value
+        self._seen[id(value)] = (value, held)
+        return held
+
+    @contextmanager
+    def for_one_call(self) -> Iterator[dict[int, Any]]:
+        """Gives the slots' values. What the call assigns to them is stored when it ends."""
+        instances: dict[int, Instance] = {}
+        yield {slot: self._fresh(held, instances) for slot, held in self._roots.items()}
+        for _, held in self._owners:
+            for name in self._kept & held.attributes.keys():
+                self._store(name, held.attributes[name], instances[id(held)].attributes[name])
+
+    def _fresh(self, held: Any, instances: dict[int, Instance]) -> Any:
+        if isinstance(held, _Held):
+            return getattr(self, held.buffer)
+        if isinstance(held, ScriptList):
+            return ScriptList([self._fresh(item, instances) for item in held.elements()])
+        if isinstance(held, tuple):
+            return tuple(self._fresh(item, instances) for item in held)
+        if isinstance(held, dict):
+            return {key: self._fresh(item, instances) for key, item in held.items()}
+        if isinstance(held, Instance):
+            if id(held) not in instances:
+                instance = instances[id(held)] = Instance()
+                for name, attribute in held.attributes.items():
+                    value = self._fresh(attribute, instances)
+                    # The old value must outlive the store into its buffer.
+                    instance.attributes[name] = (
+                        value.clone() if self._is_stored(name, attribute) else value
+                    )
+            return instances[id(held)]
+        return held
+
+    def _is_stored(self, name: str, held: Any) -> bool:
+        return isinstance(held, _Held) and name in self._assigned and name in self._kept
+
+    def _store(self, name: str, held: Any, value: Any) -> None:
+        if self._is_stored(name, held):
+            buffer, value = getattr(self, held.buffer), as_tensor(value)
+            if _same_type(buffer, value):
+                buffer.copy_(value)
+                return
+        elif self._is_unchanged(held, value):
+            return
+        where = f" at {self._assigned[name]}" if name in self._assigned else ""
+        raise PorosError(
+            f"the model changes its attribute {name}{where}, and a later call would see that; "
+            "keep such state in a tensor of fixed shape and dtype"
+        )
+
+    def _is_unchanged(self, held: Any, value: Any) -> bool:
+        if isinstance(held, _Held):
+            return value is getattr(self, held.buffer)
+        if isinstance(held, ScriptList):
+            fixed = isinstance(value, ScriptList) and isinstance(value.items, list)
+            return fixed and self._is_unchanged(tuple(held.elements()), tuple(value.items))
+        if isinstance(held, dict):
+            return self._is_unchanged(tuple(held.items()), tuple(value.items()))
+        if isinstance(held, tuple):
+            fits = isinstance(value, tuple) and len(held) == len(value)
+            return fits and all(map(self._is_unchanged, held, value))
+        return isinstance(held, Instance) or same(held, value)
+
+    @contextmanager
+    def mirrored(self) -> Iterator[None]:
+        """For a call of the model itself: its assignments become stores into the buffers too."""
+        attributes = [
+            (owner, name, _attribute(owner, name), self._is_stored(name, attribute))
+            for owner, held in self._owners
+            for name, attribute in held.attributes.items()
+            if name in self._assigned and is_native_module(owner)
+        ]
+        for owner, name, value, stored in attributes:
+            owner.setattr(name, value.clone() if stored else value)
+        try:
+            yield
+        finally:
+            for owner, name, value, stored in attributes:
+                if stored and _same_type(value, new := owner.getattr(name)):
+                    value.copy_(new)
+                owner.setattr(name, value)
+
+
+def _read_before_set(program: Program) -> set[str]:
+    """The attributes whose value from the call before may be read."""
+    read: set[str] = set()
+    overwritten: set[tuple[int, str | None]] = set()
+    for outermost in program.body.steps:
+        for step in (outermost, *(step for block in outermost.blocks for step in block.walk())):
+            if step.attribute is None or (step.inputs[0], step.attribute) in overwritten:
+                continue
+            if step.kind == "prim::GetAttr":
+                read.add(step.attribute)
+            elif step is outermost:
+                overwritten.add((step.inputs[0], step.attribute))
+    return read
+
+
+def _same_type(buffer: torch.Tensor, value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and (value.dtype, value.dim()) == (buffer.dtype, buffer.dim())
+        and all(map(same, value.shape, buffer.shape))
+    )
+
+
+def _is_script_object(value: Any) -> bool:
+    """An object of a class written in TorchScript. One written in C++ stays as it is."""
+    if isinstance(value, torch.ScriptObject):
+        return "torch.classes" not in str(value._type())  # type: ignore[attr-defined]
+    return hasattr(value, "__dict__") and not isinstance(value, enum.Enum) and not callable(value)
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if isinstance(owner, torch.ScriptObject):
+        return owner.getattr(name) if owner.hasattr(name) else _MISSING  # type: ignore[attr-defined]
+    return vars(owner).get(name, _MISSING)
