@@ -1,0 +1,103 @@
+"""Comparisons, and the ops that choose between elements."""
+
+import operator
+from collections.abc import Callable
+
+import torch
+
+from poros_py.converters.floats import is_finite
+from poros_py.network import Network, Tensor, converter
+from poros_py.network.tensor import result_dtype
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "eq": Tensor.eq,
+    "ne": lambda x, y: ~x.eq(y),
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+}
+
+
+def _register_relation(name: str, relation: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @converter(getattr(aten, name).Tensor, getattr(aten, name).Scalar, getattr(prims, name).default)
+    def compare(net: Network, x: Tensor, y: Tensor) -> Tensor:
+        if result_dtype(x, y) == torch.uint8:  # TensorRT only stores it.
+            x, y = (each.to(torch.uint8).widened() for each in (x, y))
+        return relation(x, y)
+
+
+for _name, _relation in _RELATIONS.items():
+    _register_relation(_name, _relation)
+
+
+@converter(aten.isnan.default)
+def isnan(net: Network, x: Tensor) -> Tensor:
+    return x.isnan()
+
+
+@converter(aten.isinf.default)
+def isinf(net: Network, x: Tensor) -> Tensor:
+    return x.isinf()
+
+
+@converter(aten.isfinite.default, prims.isfinite.default)
+def isfinite(net: Network, x: Tensor) -> Tensor:
+    return is_finite(x)
+
+
+@converter(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+@converter(prims.where.default)
+def where(net: Network, condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    return net.where(condition, then, otherwise)
+
+
+@converter(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(net: Network, x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    return net.where(mask, value.to(x.dtype), x)
+
+
+@converter(aten.maximum.default, aten.max.other, prims.maximum.default)
+@converter(aten.clamp_min.default, aten.clamp_min.Tensor)
+def maximum(net: Network, x: Tensor, y: Tensor) -> Tensor:
+    return clamp(net, x, y, None)
+
+
+@converter(aten.minimum.default, aten.min.other, prims.minimum.default)
+@converter(aten.clamp_max.default, aten.clamp_max.Tensor)
+def minimum(net: Network, x: Tensor, y: Tensor) -> Tensor:
+    return clamp(net, x, None, y)
+
+
+@converter(aten.clamp.default, aten.clamp.Tensor, aten.clip.default, aten.clip.Tensor)
+@converter(aten.hardtanh.default)
+def clamp(net: Network, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    """TensorRT's maximum and minimum keep NaN; its clip is not known to."""
+    x = x.to(net.result.dtype)
+    x = x if low is None else x.maximum(low.to(x.dtype))
+    return x if high is None else x.minimum(high.to(x.dtype))
+
+
+@converter(aten.fmax.default, prims.fmax.default)
+def fmax(net: Network, x: Tensor, y: Tensor) -> Tensor:
+    return net.where(y.isnan() | (x > y), x, y)
+
+
+@converter(aten.fmin.default, prims.fmin.default)
+def fmin(net: Network, x: Tensor, y: Tensor) -> Tensor:
+    return net.where(y.isnan() | (x < y), x, y)
+
+
+@converter(aten.nan_to_num.default)
+def nan_to_num(
+    net: Network, x: Tensor, nan: float | None, posinf: float | None, neginf: float | None
+) -> Tensor:
+    if not x.dtype.is_floating_point:
+        return x
+    limits = torch.finfo(x.dtype)
+    highest = limits.max if posinf is None else posinf
+    lowest = limits.min if neginf is None else neginf
+    bounded = net.where(x.isinf(), net.where(x > 0, highest, lowest).to(x.dtype), x)
+    return net.where(x.isnan(), nan or 0.0, bounded)
