@@ -22,6 +22,27 @@ _ON_BOOLS = {
     Elementwise.PROD: Elementwise.AND,
     Elementwise.MIN: Elementwise.AND,
 }
+_ON_HOST: dict[str, Callable[..., torch.Tensor]] = {
+    "SUM": torch.add,
+    "SUB": torch.sub,
+    "PROD": torch.mul,
+    "DIV": lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "FLOOR_DIV": lambda a, b: (a / b).floor() if a.is_floating_point() else a // b,
+    "MAX": torch.maximum,
+    "MIN": torch.minimum,
+    "EQUAL": torch.eq,
+    "LESS": torch.lt,
+    "GREATER": torch.gt,
+    "AND": torch.logical_and,
+    "OR": torch.logical_or,
+    "NOT": torch.logical_not,
+    "ABS": torch.abs,
+    "FLOOR": torch.floor,
+    "SQRT": torch.sqrt,
+    "SELECT": torch.where,
+}
+_MAX_BROADCAST_ON_HOST = 2**14
+_FLOAT16 = torch.finfo(torch.float16)
 _BFLOAT16_MAX = torch.finfo(torch.bfloat16).max
 
 
@@ -62,11 +83,15 @@ class Network(Definition):
             working = torch.float32  # PyTorch does not round a number to half before it is used.
         a, b = self.aligned(a.to(working), b.to(working))
         shape = broadcast(a.shape, b.shape)
+        if (folded := self._folded(operation.name, shape, a, b)) is not None:
+            return folded.to(dtype)
         produced = torch.bool if dtype == torch.bool else working
         return self.add("elementwise", a, b, operation, shape=shape, dtype=produced).to(dtype)
 
     def unary(self, operation: Any, x: Tensor) -> Tensor:
         x = x.to(result_dtype(x))
+        if (folded := self._folded(operation.name, x.shape, x)) is not None:
+            return folded
         produced = torch.bool if operation.name in ("ISNAN", "ISINF") else x.dtype
         return self.add("unary", x, operation, shape=x.shape, dtype=produced)
 
@@ -79,7 +104,18 @@ class Network(Definition):
         dtype = result_dtype(a, b)
         condition, a, b = self.aligned(condition.to(torch.bool), a.to(dtype), b.to(dtype))
         shape = broadcast(condition.shape, a.shape, b.shape)
+        if (folded := self._folded("SELECT", shape, condition, a, b)) is not None:
+            return folded
         return self.add("select", condition, a, b, shape=shape, dtype=dtype)
+
+    def _folded(self, operation: str, shape: Sequence[Size], *operands: Tensor) -> Tensor | None:
+        """Arithmetic on constants is done now, so one formula serves static and varying sizes."""
+        values = [each.value for each in operands if each.value is not None]
+        if operation not in _ON_HOST or len(values) < len(operands):
+            return None
+        if Size.product(shape) > max(_MAX_BROADCAST_ON_HOST, *(each.numel() for each in values)):
+            return None
+        return self.constant(_ON_HOST[operation](*values))
 
     def reduce(self, operation: Any, x: Tensor, dims: Axes, keepdim: bool = False) -> Tensor:
         """In the tensor's own dtype: widen a half before a sum."""
@@ -215,9 +251,12 @@ class Network(Definition):
             rounded = ((x.value.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(x.dtype)
             high = torch.where(x.value.abs() < _BFLOAT16_MAX, rounded, x.value.sign())
             return self.constant(high), self.constant(x.value - high)
+        # float16 has TF32's 11 bits; beyond its range bfloat16 has float32's range, with 8.
+        size = x.abs()
         sign = x.maximum(-1.0).minimum(1.0)
-        finite = self.where(x.abs() < _BFLOAT16_MAX, x, sign)
-        high_part = finite.to(torch.bfloat16).widened()  # Unlike float16, it has float32's range.
+        coarse = self.where(size < _BFLOAT16_MAX, x, sign).to(torch.bfloat16).widened()
+        in_range = (size > _FLOAT16.smallest_normal) & (size < _FLOAT16.max)
+        high_part = self.where(in_range, x.to(torch.float16).widened(), coarse)
         return high_part, x - high_part
 
 
