@@ -1,0 +1,124 @@
+"""Scaled dot-product attention, as the product, softmax and product that TensorRT fuses."""
+
+import math
+from typing import Any
+
+import torch
+
+from poros_py.network import Network, Tensor, Unsupported, converter
+
+aten = torch.ops.aten
+
+Results = list[Tensor | None]
+
+
+@converter(aten.scaled_dot_product_attention.default)
+def attention(
+    net: Network,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: Tensor | None,
+    **_: Any,
+) -> Tensor:
+    if dropout:
+        raise Unsupported("its dropout draws random numbers; is the model in eval()?")
+    if scale is None:
+        scale = 1 / net.tensor(query.shape[-1]).widened().sqrt()
+    # The query is scaled first, as the bare product may overflow a half.
+    scores = net.matmul(query * scale, _for_each_head(key, query), transpose_b=True)
+    bias, is_masked = None, None
+    if mask is not None:
+        bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+    if is_causal:
+        rows, columns = (net.arange(size, torch.int32) for size in scores.shape[-2:])
+        bias = net.where(columns > rows.unsqueeze(1), -math.inf, 0.0 if bias is None else bias)
+    if bias is not None:
+        if mask is not None:
+            bias, is_masked = _without_masked_rows(net, bias.with_rank(2), scores.dtype)
+        scores = scores + bias.to(scores.dtype)
+    result = net.matmul(net.softmax(scores, -1), _for_each_head(value, query))
+    return result if is_masked is None else net.where(is_masked, 0.0, result)
+
+
+@converter(aten._scaled_dot_product_flash_attention.default)
+def flash_attention(
+    net: Network,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    is_causal: bool,
+    *_: Any,
+    scale: Tensor | None,
+) -> Results:
+    if is_causal and not query.shape[-2].is_always(key.shape[-2]):
+        raise Unsupported("this kernel aligns a causal mask that is not square in its own way")
+    return _alone(net, attention(net, query, key, value, None, dropout, is_causal, scale=scale))
+
+
+@converter(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def flash_attention_for_cpu(
+    net: Network,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None,
+    scale: Tensor | None,
+) -> Results:
+    result = attention(net, query, key, value, attn_mask, dropout, is_causal, scale=scale)
+    return _alone(net, result)
+
+
+@converter(aten._scaled_dot_product_efficient_attention.default)
+@converter(aten._scaled_dot_product_cudnn_attention.default)
+def efficient_attention(
+    net: Network,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    compute_log_sumexp: bool,
+    dropout: float,
+    is_causal: bool,
+    *_: Any,
+    scale: Tensor | None,
+) -> Results:
+    return _alone(net, attention(net, query, key, value, bias, dropout, is_causal, scale=scale))
+
+
+def _alone(net: Network, result: Tensor) -> Results:
+    if any(each is not None for each in net.results[1:]):
+        raise Unsupported("a result that the kernel saves for training is used")
+    return [result, *net.results[1:]]
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values with each head repeated for its group of the query's heads."""
+    if min(x.ndim, query.ndim) < 3:
+        return x
+    heads, wanted = x.shape[-3], query.shape[-3]
+    if heads.is_always(1) or wanted.is_always(1) or heads.is_always(wanted):
+        return x
+    repeated = x.unsqueeze(-3).expand(x.shape_with(-3, heads, (wanted // heads).at_least(1)))
+    return repeated.flatten(-4, -3)
+
+
+def _without_masked_rows(
+    net: Network, bias: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """A bias whose softmax has no NaN, and the rows, if any, that are to be 0 for want of keys."""
+    peak = bias.amax(-1, True) if bias.value is None else net.constant(bias.value.amax(-1, True))
+    is_masked = peak.eq(-math.inf)
+    if dtype == torch.float16:
+        bias = bias - peak  # A row that is all near -65504 would overflow once scores are added.
+    if is_masked.value is not None and not is_masked.value.any():
+        return bias, None
+    return net.where(is_masked, 0.0, bias), is_masked
