@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 from poros_py.errors import PorosError
-from poros_py.frontends.paddle.legacy import translate
-from poros_py.frontends.paddle.params import write_weights
+from poros_py.frontends.paddle.legacy import convert
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -19,7 +18,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(f"give a .json name that is free, and whose .pdiparams is too, not {paths.new}")
     try:
         paths.new.parent.mkdir(parents=True, exist_ok=True)
-        write_weights(weights_file, translate(paths.old, paths.new)[1])
+        convert(paths.old, paths.new)
     except (PorosError, OSError) as error:
         sys.exit(str(error))
 

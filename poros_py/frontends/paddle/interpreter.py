@@ -20,6 +20,7 @@ from poros_py.frontends.paddle.values import (
     as_tensors,
     replace_traced,
 )
+from poros_py.frontends.source import DeclaredInput
 from poros_py.graph.origin import coming_from
 
 MAX_UNROLLED_STEPS = 64
@@ -35,6 +36,7 @@ class PaddleModule(torch.nn.Module):
     def __init__(self, program: Program, weights: dict[str, Tensor]) -> None:
         super().__init__()
         _refuse_unknown_ops(program)
+        self.training = False
         self.program = program
         self.constants: Scope = {OMITTED: None}
         self.buffer_names: dict[int, str] = {}
@@ -56,11 +58,29 @@ class PaddleModule(torch.nn.Module):
                 f"and {list(kwargs)} by name; give each one once"
             )
         inputs = [*args, *(kwargs[name] for name in names[len(args) :])]
+        for declared, given in zip(self.program.inputs, inputs, strict=True):
+            _check_input(self.program.file, declared, given)
         weights = {value: getattr(self, name) for value, name in self.buffer_names.items()}
         device = next((t.device for t in (*inputs, *weights.values())), torch.device("cpu"))
         runner = _Runner(self.program.file, device)
         outputs = runner.tensors(runner.block(self.program.body, self.constants | weights, inputs))
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _check_input(file: str, declared: DeclaredInput, given: object) -> None:
+    dims = declared.shape or ()
+    if not isinstance(given, Tensor):
+        found = f"a {type(given).__name__}"
+    elif (given.dtype, given.dim()) != (declared.dtype, len(dims)) or any(
+        fixed is not None and size != fixed for size, fixed in zip(given.shape, dims, strict=True)
+    ):
+        found = f"{given.dtype} {list(given.shape)}"
+    else:
+        return
+    raise PorosError(
+        f"{file} takes {declared.name} as {declared.dtype} {list(dims)}, not {found}; "
+        "pass that, or save the model with None for each size that varies"
+    )
 
 
 def _refuse_unknown_ops(program: Program) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends.paddle.params import read_weights
+from poros_py.frontends.paddle.params import read_weights, write_weights
 from poros_py.frontends.paddle.program import Program
 from poros_py.frontends.paddle.reader import read_program
 
@@ -39,3 +39,8 @@ def translate(model: Path, target: Path) -> tuple[Program, dict[str, torch.Tenso
     ]
     program = read_program(target, file=str(model))
     return program, read_weights(model, program.parameters.values(), stored)
+
+
+def convert(model: Path, target: Path) -> None:
+    """Writes the translated program and its weights, as a model that loads without Paddle."""
+    write_weights(target.with_suffix(".pdiparams"), translate(model, target)[1])

@@ -1,12 +1,17 @@
 """Saves a live `paddle.nn.Layer`, so that it can be read as any other model."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from poros_py.errors import PorosError
 from poros_py.frontends.source import DeclaredInput
+from poros_py.graph.types import dtype_name
 
 
 def is_layer(model: object) -> bool:
@@ -17,22 +22,41 @@ def is_layer(model: object) -> bool:
 
 def save_layer(layer: Any, inputs: Sequence[DeclaredInput] | None, target: Path) -> None:
     paddle = sys.modules["paddle"]
-    specs = inputs and [
+    specs = [
         paddle.static.InputSpec(
-            declared.shape, str(declared.dtype).removeprefix("torch."), declared.name
+            list(each.shape or ()), dtype_name(each.dtype or torch.float32), each.name
         )
-        for declared in inputs
+        for each in inputs or ()
     ]
-    modes = [(part, part.training) for part in layer.sublayers(include_self=True)]
     try:
-        layer.eval()
-        paddle.jit.save(layer, str(target.with_suffix("")), input_spec=specs)
+        with _evaluating(layer):
+            paddle.jit.save(layer, str(target.with_suffix("")), input_spec=specs or None)
     except Exception as error:  # Paddle runs the layer's own code, which may raise anything.
         cause = str(error).strip().rpartition("\n")[2].strip()
         raise PorosError(
             f"paddle.jit.save cannot save {type(layer).__name__} for these inputs: {cause}; "
             "mend the layer or the inputs until it can"
         ) from error
+
+
+def run_layer(layer: Any, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+    """The layer's own result, by which verification notices what saving has changed."""
+    paddle = sys.modules["paddle"]
+    arguments = [paddle.from_dlpack(x.cpu().contiguous().clone()) for x in inputs]
+    with _evaluating(layer), paddle.no_grad():
+        results = paddle.utils.flatten(layer(*(x.to(paddle.get_device()) for x in arguments)))
+    outputs = tuple(torch.from_dlpack(y.detach().cpu()).clone() for y in results if y is not None)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+@contextmanager
+def _evaluating(layer: Any) -> Iterator[None]:
+    # Not eval(), which also switches a mode that the whole process shares.
+    modes = [(part, part.training) for part in layer.sublayers(include_self=True)]
+    try:
+        for part, _ in modes:
+            part.training = False
+        yield
     finally:
         for part, training in modes:
             part.training = training

@@ -1,17 +1,15 @@
 """Finds a Paddle model's files and makes a source of them."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-import torch
 
 from poros_py.errors import PorosError
 from poros_py.frontends.paddle.interpreter import PaddleModule
 from poros_py.frontends.paddle.legacy import translate
-from poros_py.frontends.paddle.live import is_layer, save_layer
+from poros_py.frontends.paddle.live import is_layer, run_layer, save_layer
 from poros_py.frontends.paddle.params import read_weights
-from poros_py.frontends.paddle.program import Program
 from poros_py.frontends.paddle.reader import read_program
 from poros_py.frontends.source import DeclaredInput, Source
 
@@ -25,23 +23,22 @@ def is_paddle_model(model: object) -> bool:
 def load_paddle(model: object, inputs: Sequence[DeclaredInput] | None = None) -> Source:
     """Loads a model from a path, or from a live layer that will be called with `inputs`."""
     if isinstance(model, str | Path):
-        name, (program, weights) = Path(model).stem, _read(_find_program(Path(model)))
-    else:
-        name = type(model).__name__
-        with TemporaryDirectory() as scratch:
-            saved = Path(scratch, "model.json")
-            save_layer(model, inputs, saved)
-            program, weights = _read(saved, file=name)
-    module = PaddleModule(program, weights).eval()
-    return Source(name, "paddle", module, module, program.inputs)
+        module = _read(_find_program(Path(model)))
+        return Source(Path(model).stem, "Paddle", module, module, module.program.inputs)
+    name = type(model).__name__
+    with TemporaryDirectory() as scratch:
+        saved = Path(scratch, "model.json")
+        save_layer(model, inputs, saved)
+        module = _read(saved, file=name)
+    return Source(name, "Paddle", module, partial(run_layer, model), module.program.inputs)
 
 
-def _read(path: Path, file: str | None = None) -> tuple[Program, dict[str, torch.Tensor]]:
+def _read(path: Path, file: str | None = None) -> PaddleModule:
     if path.suffix == ".json":
         program = read_program(path, file)
-        return program, read_weights(path, program.parameters.values())
+        return PaddleModule(program, read_weights(path, program.parameters.values()))
     with TemporaryDirectory() as scratch:
-        return translate(path, Path(scratch, "model.json"))
+        return PaddleModule(*translate(path, Path(scratch, "model.json")))
 
 
 def _find_program(path: Path) -> Path:

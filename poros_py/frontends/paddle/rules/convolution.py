@@ -9,6 +9,7 @@ from poros_py.frontends.paddle.rules.layout import (
     channels_first,
     in_layout,
     pad,
+    reaching,
     resolve_padding,
     symmetric,
 )
@@ -31,6 +32,9 @@ def conv(
     padding = resolve_padding(x, weight.shape[2:], strides, paddings, padding_algorithm)
     if padding_algorithm == "SAME":
         dilations = [1] * len(strides)
+    else:
+        spans = [(k - 1) * step + 1 for k, step in zip(weight.shape[2:], dilations, strict=True)]
+        padding = reaching(x, padding, spans, strides)
     if (even := symmetric(padding)) is None:
         x, even = pad(x, padding), [0] * len(strides)
     convolve = F.conv2d if x.dim() == 4 else F.conv3d
@@ -59,6 +63,8 @@ def conv_transpose(
     convolve = F.conv_transpose2d if x.dim() == 4 else F.conv_transpose3d
     # Any output size that Paddle accepts is a crop of the largest one.
     extra = [stride - 1 for stride in strides] if output_size else output_padding or zeros
+    if any(amount >= stride for amount, stride in zip(extra, strides, strict=True)):
+        raise ValueError("its output_padding is not below its stride, which Paddle refuses too")
     even = symmetric(padding)
     y = convolve(x, weight, None, strides, even or zeros, extra, groups, dilations)
     if even is None or output_size:

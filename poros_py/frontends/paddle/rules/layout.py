@@ -52,6 +52,22 @@ def resolve_padding(
     return list(zip(paddings[::2], paddings[1::2], strict=True))
 
 
+def reaching(
+    x: Tensor, padding: Padding, spans: Sequence[int], strides: list[int], ceil_mode: bool = False
+) -> Padding:
+    """`padding`, extended for a last window that overhangs it.
+
+    Besides `ceil_mode`, a window longer than the whole axis does: Paddle's count of windows
+    rounds toward zero, so it is still 1.
+    """
+    return [
+        (before, after + stride - 1 if ceil_mode or size + before + after < span else after)
+        for size, (before, after), span, stride in zip(
+            x.shape[2:], padding, spans, strides, strict=True
+        )
+    ]
+
+
 def symmetric(padding: Padding) -> list[int] | None:
     """The padding as PyTorch's ops take it, if they can."""
     if all(is_number(before) and is_number(after) and before == after for before, after in padding):

@@ -13,6 +13,7 @@ from poros_py.frontends.paddle.rules.layout import (
     channels_first,
     in_layout,
     pad,
+    reaching,
     resolve_padding,
     symmetric,
 )
@@ -95,7 +96,7 @@ def _windowed(
 ) -> Tensor:
     maximum = F.max_pool2d if x.dim() == 4 else F.max_pool3d
     average = F.avg_pool2d if x.dim() == 4 else F.avg_pool3d
-    even = symmetric(padding)
+    even = symmetric(padding if ceil_mode else reaching(x, padding, kernel, strides))
     y: Tensor
     if even is not None and _windows_agree(kernel, strides, even, ceil_mode):
         if is_max:
@@ -103,10 +104,7 @@ def _windowed(
         else:
             y = average(x, kernel, strides, even, ceil_mode, count_include_pad=not exclusive)
         return y
-    reach = [
-        (before, after + stride - 1 if ceil_mode else after)
-        for (before, after), stride in zip(padding, strides, strict=True)
-    ]
+    reach = reaching(x, padding, kernel, strides, ceil_mode)
     if is_max:
         lowest = max(torch.finfo(x.dtype).min, torch.finfo(torch.float32).min)
         y = maximum(pad(x, reach, lowest), kernel, strides)

@@ -10,6 +10,9 @@ from poros_py.frontends.paddle.registry import paddle_rule
 from poros_py.frontends.paddle.rules.layout import along, channels_first, in_layout
 from poros_py.frontends.paddle.values import is_number
 
+_CUBIC_OVERSHOOT = 3 / 32
+"""What the cubic kernel takes off for its far tap, half a pixel outside the image."""
+
 
 @paddle_rule(
     "nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", "bicubic_interp"
@@ -56,7 +59,7 @@ def interpolate(
                 index = (source + 0.5 if align_corners else source).to(torch.int64)
                 y = y.index_select(axis, index.clamp(max=x.shape[axis] - 1))
             else:
-                half_pixel = align_mode == 0 and not align_corners and size != 1
+                half_pixel = align_mode == 0 and not align_corners and (rank != 2 or size != 1)
                 shift = ((1 / factor if factor else 1) - 1) / 2 if half_pixel else 0
                 y = _blend(y, axis, (source + shift).clamp(min=0))
     return in_layout(y, data_format)
@@ -82,14 +85,22 @@ def _native(
 ) -> Tensor:
     scales = list(scales)
     for axis, size in enumerate(sizes):
-        # To one element, Paddle takes the first where PyTorch takes the middle.
-        if align_corners is False and size == 1:
-            x = x.narrow(axis + 2, 0, 1)
+        if align_corners is False and len(sizes) == 2 and size == 1:
+            x = _leading_edge(x, axis + 2, mode)
             scales[axis : axis + 1] = [1.0] if scales else []
     name = f"upsample_{mode}{len(sizes)}d"
     corners = [] if align_corners is None else [align_corners]
     resized: Tensor = getattr(torch.ops.aten, name).default(x, sizes, *corners, *scales)
     return resized
+
+
+def _leading_edge(x: Tensor, axis: int, mode: str) -> Tensor:
+    """Where Paddle samples an image axis that shrinks to one element. PyTorch takes its middle."""
+    first = x.narrow(axis, 0, 1)
+    if mode == "bilinear":
+        return first
+    second = x.narrow(axis, torch.sym_min(1, x.shape[axis] - 1), 1)
+    return first + (first - second) * _CUBIC_OVERSHOOT
 
 
 def _positions(x: Tensor, axis: int, size: int, factor: float | None, corners: bool) -> Tensor:

@@ -1,0 +1,66 @@
+"""Every rule against Paddle: run by PyTorch, and compiled."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import poros_py as poros
+from graphs.paddle import control_flow, legacy, movement, pointwise, reported, sweeps, windows
+from poros_py.frontends.paddle import load_paddle
+from poros_py.frontends.paddle.reader import read_program
+from poros_py.frontends.paddle.registry import RULES, rule_name
+from poros_py.graph.torch_private import true_float32
+from poros_py.testing.paddle import assert_matches_paddle, check_paddle, record
+
+CATALOGUES = (pointwise, movement, windows, legacy, control_flow, reported)
+CASES = [case for catalogue in CATALOGUES for case in catalogue.CASES]
+TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
+FALLBACKS = {}
+"""The ops that each case leaves to PyTorch. Every other case must convert whole."""
+
+MANUAL = Path(__file__).parents[2] / "docs" / "paddle.md"
+PADDLE_TRT_OPS = Path(__file__).with_name("paddle_trt_ops.txt").read_text(encoding="utf-8").split()
+
+
+def named(cases, *marks):
+    return [pytest.param(case, id=case.name, marks=marks) for case in cases]
+
+
+@pytest.mark.parametrize("case", named([*CASES, *sweeps.CASES]))
+def test_rules_match_paddle(case, poros_device):
+    recording = record(case)
+    module = load_paddle(recording.model).traceable.to(poros_device)
+    with true_float32():
+        assert_matches_paddle(module, recording, poros_device, **TOLERANCE)
+
+
+@pytest.mark.parametrize("case", named(CASES) + named(sweeps.CASES, pytest.mark.slow))
+def test_engines_match_paddle(case):
+    if case.name not in FALLBACKS:
+        check_paddle(case, **TOLERANCE)
+        return
+    recording = record(case)
+    compiled = poros.compile(recording.model, case.inputs)
+    assert {fallback.op for fallback in compiled.report.fallbacks} == FALLBACKS[case.name]
+    assert_matches_paddle(compiled, recording, **TOLERANCE)
+
+
+def test_every_rule_is_in_a_case():
+    ops = {op.name for case in CASES for op in read_program(record(case).model).body.walk()}
+    assert set(RULES) - set(map(rule_name, ops)) == set()
+    assert {"pd_op.if", "pd_op.while"} <= ops
+
+
+def test_writes_to_outer_values_survive_saving():
+    """Paddle prunes some writes in place, which would leave that case with nothing to show."""
+    ops = read_program(record(control_flow.blocks_that_write_outside).model).body.ops
+    assert [op.name for op in ops if op.overwrites] == ["pd_op.if", "pd_op.while"]
+
+
+def test_the_manual_lists_exactly_the_ops_of_paddle_trt_that_have_no_rule():
+    missing = {op for op in PADDLE_TRT_OPS if rule_name(f"pd_op.{op}") not in RULES}
+    section = MANUAL.read_text(encoding="utf-8").split("## Ops left out")[1].split("\n## ")[0]
+    assert missing == set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE))
+    assert len(PADDLE_TRT_OPS) == 174
+    assert len(PADDLE_TRT_OPS) - len(missing) >= 150
