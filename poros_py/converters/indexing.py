@@ -100,3 +100,8 @@ def from_front(index: Tensor, size: Size) -> Tensor:
     if index.value is not None and (size.is_static or bool((index.value >= 0).all())):
         return net.constant(torch.where(index.value < 0, index.value + size.max, index.value))
     return net.where(index < 0, index + size, index)
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """The vector, shaped to broadcast along one axis of a tensor of this rank."""
+    return vector.reshape([vector.numel() if each == axis % rank else 1 for each in range(rank)])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from poros_py.converters.indexing import along
 from poros_py.network import Network, Size, Tensor, converter
 from poros_py.network.definition import MAX_VOLUME
 
@@ -74,15 +75,15 @@ def slice_scatter(
     end: Size | None,
     step: Size,
 ) -> Tensor:
-    return _overwritten(x, source, dim, _bound(start, x.shape[dim]), step)
+    return overwritten(x, source, dim, _bound(start, x.shape[dim]), step)
 
 
 @converter(aten.select_scatter.default)
 def select_scatter(net: Network, x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
-    return _overwritten(x, source.unsqueeze(dim), dim, _from_front(index, x.shape[dim]), Size(1))
+    return overwritten(x, source.unsqueeze(dim), dim, _from_front(index, x.shape[dim]), Size(1))
 
 
-def _overwritten(x: Tensor, source: Tensor, dim: int, start: Size, step: Size) -> Tensor:
+def overwritten(x: Tensor, source: Tensor, dim: int, start: Size, step: Size) -> Tensor:
     """With the source at `start`, `start + step`, ... along an axis."""
     if source.numel().is_always(0):
         return x
@@ -94,7 +95,7 @@ def _overwritten(x: Tensor, source: Tensor, dim: int, start: Size, step: Size) -
         return net.concat([*before, source, *after], dim)
     offset = net.arange(size) - start
     nearest = (offset // step).maximum(0).minimum(length - 1)
-    written = (nearest * step).eq(offset).reshape([size] + [1] * (x.ndim - 1 - x.axis(dim)))
+    written = along((nearest * step).eq(offset), dim, x.ndim)
     return net.where(written, net.gather(source, dim, nearest), x)
 
 
