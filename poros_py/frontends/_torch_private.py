@@ -6,23 +6,25 @@ from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops.utils import reenter_make_fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._higher_order_ops.utils import _maybe_run_with_interpreter, reenter_make_fx
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import (
+    ProxyTorchDispatchMode,
     disable_proxy_modes_tracing,
     get_proxy_mode,
+    make_fx,
     track_tensor_tree,
 )
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.value_ranges import ValueRanges
 
 __all__ = ["ValueRanges"]
 
 Schema = torch.FunctionSchema
 assert_scalar = torch.ops.aten._assert_scalar.default
-assume = torch._check
 
 
 def is_recording() -> bool:
@@ -64,6 +66,45 @@ def record_call(op: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -
         tracer.root.register_module(tracer.get_fresh_qualname(f"{op.name()}_block_"), graph)
     proxy = tracer.create_proxy("call_function", op, tree_map(tracer.unwrap_proxy, arguments), {})
     track_tensor_tree(results, proxy, constant=None, tracer=tracer)
+
+
+def higher_order_op(name: str, record: Callable[..., Any]) -> Any:
+    """An op for retracing alone: `record` is called with its blocks made functional."""
+
+    class Op(HigherOrderOperator):
+        def __call__(self, *arguments: Any) -> Any:
+            return super().__call__(*arguments)
+
+    def functionalize(context: Any, *arguments: Any) -> Any:
+        def functional(argument: Any) -> Any:
+            if not isinstance(argument, GraphModule):
+                return context.unwrap_tensors(argument)
+            block = context.functionalize(_maybe_run_with_interpreter(argument))
+            block.meta = argument.meta
+            return block
+
+        unwrapped = [functional(argument) for argument in arguments]
+        with context.redispatch_to_next():
+            return context.wrap_tensors(op(*unwrapped))
+
+    def trace(mode: Any, *arguments: Any) -> Any:
+        with mode:
+            return record(*arguments)
+
+    def infer(mode: Any, *arguments: Any) -> Any:
+        results = []
+        values = [leaf for leaf in tree_leaves(arguments) if not callable(leaf)]
+        with mode:
+            make_fx(lambda *_: results.extend(record(*arguments)))(*values)
+        return tuple(results)
+
+    op: Any = Op(name)
+    op.py_functionalize_impl(functionalize)
+    op.py_impl(ProxyTorchDispatchMode)(trace)
+    op.py_impl(FakeTensorMode)(infer)
+    op.fallthrough(torch.DispatchKey.AutogradCPU)
+    op.fallthrough(torch.DispatchKey.AutogradCUDA)
+    return torch.fx.node.has_side_effect(op)
 
 
 def parse_ir(text: str) -> torch.Graph:

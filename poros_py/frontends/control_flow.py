@@ -119,6 +119,8 @@ def loop(
             for slot, before, after in zip(slots, step.entering, step.results, strict=True)
         ]
     used = _trim([test, step], [0, varying], keep=len(varying))
+    if not depends_on_data(trips):
+        step.graph.meta["count"] = {"trips": trips, "may_stop_early": may_stop_early}  # To retrace.
     initial = tuple(slots[index].initial for index in varying)
     arguments = (test.graph, step.graph, initial, used)
     record_call(torch.ops.higher_order.while_loop, arguments, tuple(results[i] for i in varying))

@@ -52,7 +52,8 @@ def _piled(elements: list[Any]) -> Pile:
     """A list of fixed length, in the form that an index which varies can read."""
     elements = [as_tensor(element) for element in elements]
     if elements and all(isinstance(element, SCALARS) for element in elements):
-        return Pile(tensor_of(elements, dtype_of(elements[0])), of_scalars=True)
+        numbers = [tensor_of(element, dtype_of(elements[0])) for element in elements]
+        return Pile(torch.stack(numbers), of_scalars=True)
     if (
         not all(isinstance(element, torch.Tensor) for element in elements)
         or len({kind_of(element) for element in elements}) != 1

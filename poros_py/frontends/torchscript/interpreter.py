@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends._torch_private import assert_scalar, assume, is_recording
+from poros_py.frontends._torch_private import assert_scalar, is_recording
 from poros_py.frontends.control_flow import decided
 from poros_py.frontends.stand_ins import Irreconcilable, depends_on_data
 from poros_py.frontends.torchscript import crossing
@@ -159,7 +159,6 @@ class Interpreter:
                 survivor = sides[1 - raising.side]
                 needed = condition if raising.side else torch.sym_not(condition)
                 assert_scalar(needed, str(raising.error))
-                assume(needed)
         return self.run(survivor, slots)
 
     def _loop(

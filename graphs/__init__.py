@@ -1,0 +1,1 @@
+"""The catalogue of cases, as data for the test suites and the docs."""
