@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from poros_py.compiler import compile
     from poros_py.frontends.paddle import paddle_rule
     from poros_py.graph.inputs import Input
+    from poros_py.inspection import diff, inspect
     from poros_py.network.registry import converter
 else:
     __getattr__ = lazy_attributes(
@@ -18,9 +19,21 @@ else:
             "Input": "poros_py.graph.inputs",
             "compile": "poros_py.compiler",
             "converter": "poros_py.network.registry",
+            "diff": "poros_py.inspection",
+            "inspect": "poros_py.inspection",
             "paddle_rule": "poros_py.frontends.paddle",
             "testing": "poros_py.testing",
         },
     )
 
-__all__ = ["Input", "PorosError", "Unsupported", "compile", "converter", "paddle_rule", "testing"]
+__all__ = [
+    "Input",
+    "PorosError",
+    "Unsupported",
+    "compile",
+    "converter",
+    "diff",
+    "inspect",
+    "paddle_rule",
+    "testing",
+]

@@ -1,0 +1,194 @@
+"""`poros doctor`: what is installed, what is wrong, and how to mend it."""
+
+import dataclasses
+import importlib
+import os
+import platform
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, Literal
+
+from rich.console import RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from poros_py.cli import flags
+from poros_py.cli.terminal import log, show, working
+from poros_py.errors import PorosError, first_line
+
+Version = tuple[int, ...]
+
+SUPPORTED = {"torch": ((2, 11), (2, 15)), "tensorrt-rtx": ((1, 4), (1, 7))}
+"""The first release that works, and the first after those."""
+PADDLE = "3.3.1"
+_HOPPER, _REFUSES_HOPPER = (9, 0), (1, 7)
+_STYLES = {"ok": "green", "note": "yellow", "fault": "bold red"}
+
+
+def doctor(as_json: flags.Json = False) -> None:
+    """Check the versions and the GPU, and run a tiny engine.
+
+    Exits with 1 if something is wrong. Having no GPU is not wrong: the simulator runs engines.
+    """
+    with working(as_json):
+        diagnosis = Diagnosis(list(_examine()))
+    show(diagnosis, as_json, diagnosis.is_healthy)
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    status: Literal["ok", "note", "fault"]
+    detail: str
+    mend: str = ""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: list[Finding]
+
+    @property
+    def is_healthy(self) -> bool:
+        return all(each.status != "fault" for each in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"healthy": self.is_healthy, **dataclasses.asdict(self)}
+
+    def __rich_console__(self, *_: Any) -> Iterator[RenderableType]:
+        table = Table.grid(Column(), Column(), Column(overflow="fold"), padding=(0, 2))
+        for each in self.findings:
+            detail = Text("\n".join(filter(None, (each.detail, each.mend))))
+            table.add_row(Text(each.status, _STYLES[each.status]), each.subject, detail)
+        yield table
+
+
+def requirement(package: str) -> str:
+    low, high = (".".join(map(str, version)) for version in SUPPORTED[package])
+    return f"{package}>={low},<{high}"
+
+
+def _examine() -> Iterator[Finding]:
+    yield Finding("poros_py", "ok", _installed("poros_py") or "not installed; run from its folder")
+    yield Finding("Python", "ok", f"{platform.python_version()} on {platform.platform()}")
+    yield _paddle()
+    log.info("Importing PyTorch")
+    try:
+        torch = importlib.import_module("torch")
+    except Exception as error:  # A broken install raises ImportError, OSError, ValueError and more.
+        yield Finding("PyTorch", "fault", _cause(error), _install("torch"))
+        found = _installed("tensorrt-rtx") or _installed("tensorrt") or "not installed"
+        yield Finding("TensorRT", "note", f"{found}; not tried without PyTorch")
+        return
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    yield _release("PyTorch", "torch", torch.__version__, f"{torch.__version__} with {build}")
+    log.info("Importing TensorRT")
+    try:
+        from poros_py.network.binding import IS_RTX, trt
+    except PorosError as error:
+        yield _fault("TensorRT", error)
+        yield from _gpus(torch, None)
+        return
+    if IS_RTX:
+        yield _release("TensorRT", "tensorrt-rtx", trt.__version__, f"RTX {trt.__version__}")
+    else:
+        yield Finding("TensorRT", "note", f"{trt.__version__}; only TensorRT-RTX is tested")
+    gpus = list(_gpus(torch, _version(trt.__version__) if IS_RTX else None))
+    yield from gpus
+    yield _tiny_engine(torch, "gpu" if any(each.status == "ok" for each in gpus) else "simulator")
+
+
+def _paddle() -> Finding:
+    version = _installed("paddlepaddle") or _installed("paddlepaddle-gpu")
+    if version is None:
+        return Finding("Paddle", "ok", "not installed; only legacy .pdmodel files need it")
+    if version == PADDLE:
+        return Finding("Paddle", "ok", version)
+    return Finding("Paddle", "note", f"{version}; models are compiled as Paddle {PADDLE} runs them")
+
+
+def _release(subject: str, package: str, version: str, detail: str) -> Finding:
+    first, beyond = SUPPORTED[package]
+    if first <= _version(version) < beyond:
+        return Finding(subject, "ok", detail)
+    return Finding(subject, "fault", f"{detail}, which is not supported", _install(package))
+
+
+def _gpus(torch: Any, rtx: Version | None) -> Iterator[Finding]:
+    from poros_py.runtime.device import usable_gpu
+
+    if not torch.cuda.is_available():
+        yield _no_gpu(torch.version.cuda)
+        return
+    for index in range(torch.cuda.device_count()):
+        subject, name = f"GPU {index}", torch.cuda.get_device_name(index)
+        major, minor = torch.cuda.get_device_capability(index)
+        detail = f"{name}, compute capability {major}.{minor}"
+        try:
+            usable_gpu(torch.device("cuda", index))
+        except PorosError as error:
+            yield _fault(subject, error)
+            continue
+        if (major, minor) == _HOPPER and rtx is not None and rtx >= _REFUSES_HOPPER:
+            detail += ", which TensorRT-RTX refuses from 1.7 on"
+            yield Finding(subject, "fault", detail, _install("tensorrt-rtx"))
+        else:
+            yield Finding(subject, "ok", detail)
+
+
+def _no_gpu(cuda: str | None) -> Finding:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if shutil.which("nvidia-smi") is None:
+        mend = "for real engines, use a machine with an NVIDIA GPU and its driver"
+        return Finding("GPU", "note", "none found, so results are simulated", mend)
+    if cuda is None:
+        detail = "there is an NVIDIA driver, but this PyTorch was built without CUDA"
+        return Finding("GPU", "fault", detail, "install a CUDA build, from pytorch.org")
+    if visible is not None:
+        detail = f"none visible with CUDA_VISIBLE_DEVICES={visible!r}, so results are simulated"
+        return Finding("GPU", "note", detail, "unset it, or set it to a GPU that nvidia-smi lists")
+    mend = f"check that nvidia-smi lists a GPU, and a driver for CUDA {cuda} or later"
+    return Finding("GPU", "fault", "there is an NVIDIA driver, but PyTorch finds no GPU", mend)
+
+
+def _tiny_engine(torch: Any, executor: str) -> Finding:
+    try:
+        from poros_py.compiler import compile
+
+        model, image = torch.nn.Conv2d(4, 4, 3), torch.randn(1, 4, 8, 8)
+        report = compile(model, (image,), fallback=False, executor=executor).report
+    except PorosError as error:
+        return _fault("Engine", error)
+    except Exception as error:
+        return Finding("Engine", "fault", _cause(error), "mend any fault above, then reinstall")
+    where = "the GPU" if executor == "gpu" else "the simulator"
+    error_found = f"{report.agreement[0].max_error:.0e}"
+    return Finding("Engine", "ok", f"a convolution builds, and is off by {error_found} on {where}")
+
+
+def _fault(subject: str, error: PorosError) -> Finding:
+    cause, _, mend = str(error).rpartition("; ")
+    if "poros doctor" in mend:  # Which would be no help here.
+        mend = f"update the NVIDIA driver, and {_install('tensorrt-rtx')}"
+    return Finding(subject, "fault", cause or mend, cause and mend)
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def _install(package: str) -> str:
+    return f"run: pip install '{requirement(package)}'"
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _version(text: str) -> Version:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))

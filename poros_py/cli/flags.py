@@ -1,0 +1,40 @@
+"""The arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Precision = StrEnum("Precision", ["fp32", "tf32", "fp16", "bf16"])
+Executor = StrEnum("Executor", ["auto", "gpu", "simulator"])
+
+MODEL_HELP = "A .pt, .pt2 or .ir file, a Paddle model, or module:name for a model in Python."
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="INPUT",
+        show_default=False,
+        help="One for each input: 1x3x224x224, with ranges 1..32x3x160..224..320x224, with a "
+        "name and a dtype ids=1x128:int64, or a .npy file. Default: what the model declares.",
+    ),
+]
+ExecutorOption = Annotated[
+    Executor, typer.Option(case_sensitive=False, help="Where engines run; auto prefers the GPU.")
+]
+LayersPrecision = Annotated[
+    Precision,
+    typer.Option(
+        case_sensitive=False,
+        help="What the layers are shown for. tf32 is fp32 less the layers that split products.",
+    ),
+]
+Html = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write one page, with the graphs drawn, to this file."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]

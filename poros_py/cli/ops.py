@@ -1,0 +1,75 @@
+"""`poros ops`: the ops that have a converter, a decomposition or a Paddle rule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import typer
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from poros_py.cli import flags
+from poros_py.cli.terminal import import_torch, show, working
+
+
+def ops(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[WORD]...",
+            help="Keep the lines that hold every word, in the op, its kind or its package.",
+            show_default=False,
+        ),
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List the converters, decompositions and Paddle rules."""
+    wanted = [word.lower().replace("::", ".").removeprefix("torch.ops.") for word in words or ()]
+    with working(as_json):
+        import_torch()
+        found = [op for op in _all_ops() if all(word in " ".join(op).lower() for word in wanted)]
+    show(Listing(sorted(found)), as_json)
+
+
+class Entry(NamedTuple):
+    op: str
+    kind: str
+    package: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    entries: list[Entry]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ops": [entry._asdict() for entry in self.entries]}
+
+    def __rich_console__(self, *_: Any) -> Iterator[RenderableType]:
+        if self.entries:
+            table = Table("Op", "Kind", "Package", box=None, pad_edge=False)
+            for entry in self.entries:
+                table.add_row(*map(Text, entry))
+            yield table
+        yield Text(
+            f"{len(self.entries)} listed. Many more convert through PyTorch's own decompositions; "
+            "`poros check` tells for a given model."
+        )
+
+
+def _all_ops() -> Iterator[Entry]:
+    import poros_py.converters  # noqa: F401
+    from poros_py.frontends.paddle.registry import RULES
+    from poros_py.network.registry import converter_for, load_entry_points, registered
+
+    load_entry_points()
+    for op, function in registered().items():
+        kind = "converter" if converter_for(op) else "decomposition"
+        yield Entry(str(op), kind, _package(function))
+    for name, rule in RULES.items():
+        yield Entry(name, "Paddle rule", _package(rule.function))
+
+
+def _package(function: Callable[..., Any]) -> str:
+    package = str(function.__module__).partition(".")[0]
+    return "poros_py" if package == "torch" else package  # Some rules are PyTorch's own functions.

@@ -1,0 +1,151 @@
+"""What an inspection finds, as plain data."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+LEVELS = {"source": "Source ops", "aten": "ATen ops", "layers": "TensorRT layers"}
+
+Place = Literal["boundary", "engine", "pytorch", "host", "folded"]
+Status = Literal["same", "follows", "differs", "only in A", "only in B"]
+"""Of two ops that do the same, one "follows" if its result differs as its operands do."""
+
+
+@dataclass
+class Op:
+    """A source op, an ATen op or a layer; or an input or output of the model."""
+
+    name: str
+    result: str
+    operands: tuple[int, ...]
+    """The positions, in the same level, of the ops whose results it takes."""
+    place: Place
+    location: str = ""
+    note: str = ""
+    """Why it runs in PyTorch."""
+    parent: int | None = None
+    """The position, in the level above, of the op that it stands for."""
+    parameters: dict[str, str] = dataclasses.field(default_factory=dict)
+    defaults: tuple[str, ...] = ()
+    """The parameters that are at their default, and so are seldom worth showing."""
+
+    def shown(self, also: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+        for name, value in self.parameters.items():
+            if name not in self.defaults or name in also:
+                yield name, value
+
+    @property
+    def remark(self) -> str:
+        remarks = {"pytorch": f"in PyTorch: {self.note}", "folded": "folded or dropped"}
+        return remarks.get(self.place, "")
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """One model at each of the `LEVELS`. An op comes after those whose results it takes."""
+
+    model: str
+    framework: str
+    inputs: str
+    precision: str
+    executor: str
+    engines: int
+    graphs: int
+    """How many forms the model takes within its range. The one for the usual sizes is shown."""
+    agreement: str
+    """How the compiled model compares with its source."""
+    levels: dict[str, list[Op]]
+
+    def summary(self) -> list[str]:
+        source, aten, layers = (self.levels[level] for level in LEVELS)
+        counts = [
+            count(sum(op.place != "boundary" for op in source), "source op"),
+            count(sum(op.place != "boundary" for op in aten), "ATen op"),
+            count(sum(op.place == "engine" for op in layers), "layer"),
+            count(self.engines, "engine"),
+            count(sum(op.place == "pytorch" for op in aten), "fallback"),
+        ]
+        lines = [", ".join(counts), self.agreement]
+        if self.graphs > 1:
+            lines.append(f"Of its {self.graphs} graphs, this is the one for the usual sizes")
+        return lines
+
+    def setting(self) -> str:
+        note = ", which is fp32 less the layers that split each product in three"
+        return (
+            f"Inputs {self.inputs or 'none'}. "
+            f"Layers are shown for {self.precision}{note if self.precision == 'tf32' else ''}."
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The positions of two ops that stand for each other, or of one that has no counterpart."""
+
+    a: int | None
+    b: int | None
+    status: Status
+    differing: tuple[str, ...] = ()
+    """The parameters whose values differ."""
+
+    @property
+    def is_alike(self) -> bool:
+        return self.status in ("same", "follows")
+
+
+@dataclass(frozen=True)
+class OutputPair:
+    a: str
+    b: str
+    difference: str | None
+    """How B's departs from A's beyond rounding, if it does."""
+    max_error: float | None
+    """The largest difference, as a share of A's largest magnitude."""
+    relative_l2: float | None
+
+    def cells(self) -> tuple[str, ...]:
+        errors = ("" if e is None else f"{e:.1e}" for e in (self.max_error, self.relative_l2))
+        return self.a, self.b, *errors, f"B {self.difference}" if self.difference else "match"
+
+
+OUTPUT_HEADERS = ("Output", "A", "B", "Largest error", "Relative L2", "Verdict")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: Lowering
+    b: Lowering
+    rows: dict[str, list[Row]]
+    outputs: list[OutputPair]
+
+    @property
+    def matches(self) -> bool:
+        """Whether the two models give the same results on the same inputs."""
+        return not any(output.difference for output in self.outputs)
+
+    @property
+    def verdict(self) -> str:
+        return f"The results {'match' if self.matches else 'differ'} on the same inputs."
+
+    def pairs(self, level: str) -> Iterator[tuple[Row, Op | None, Op | None]]:
+        ours, theirs = self.a.levels[level], self.b.levels[level]
+        for row in self.rows[level]:
+            yield (
+                row,
+                *(None if i is None else ops[i] for i, ops in ((row.a, ours), (row.b, theirs))),
+            )
+
+    def tally(self, level: str) -> str:
+        differing = sum(not row.is_alike for row in self.rows[level])
+        return f"{differing} of {len(self.rows[level])} differ" if differing else "all alike"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"matches": self.matches, **dataclasses.asdict(self)}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
