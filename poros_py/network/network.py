@@ -135,6 +135,9 @@ class Network(Definition):
         self, x: Tensor, k: SizeLike, dim: int, largest: bool = True
     ) -> tuple[Tensor, Tensor]:
         """The values, and their indices as int32."""
+        if x.ndim == 1:  # TensorRT wants two axes.
+            values, indices = self.top_k(x.unsqueeze(0), k, 1, largest)
+            return values.squeeze(0), indices.squeeze(0)
         k, shape = Size.of(k), x.shape_with(dim, k)
         if k.max > MAX_TOP_K:
             raise Unsupported(f"k can reach {k.max}; TensorRT allows {MAX_TOP_K}")
