@@ -12,7 +12,8 @@ aten = torch.ops.aten
 
 @converter(aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
 def softmax(net: Network, x: Tensor, dim: int, *_: Any) -> Tensor:
-    return net.softmax(_operand(net, x).with_rank(1), dim).reshape(x.shape)
+    from_end = x.axis(dim) - max(x.ndim, 1)
+    return net.softmax(_operand(net, x).with_rank(2), from_end).reshape(x.shape)
 
 
 @converter(aten._safe_softmax.default)

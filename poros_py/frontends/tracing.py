@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -12,6 +12,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from poros_py.errors import PorosError, first_line
+from poros_py.frontends.recurrent import SymbolicLengths
+from poros_py.frontends.functional import made_functional
+from poros_py.frontends.needless import needed_guards
+from poros_py.frontends.retracing import functionalized
 from poros_py.frontends.source import Source
 from poros_py.frontends.state import preserved
 from poros_py.graph import origin
@@ -19,12 +23,10 @@ from poros_py.graph.guards import Guard, GuardRecorder
 from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
 from poros_py.graph.in_place import remove_unobserved_writes
 from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
-from poros_py.graph.symbols import Sizes
+from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
 from poros_py.graph.torch_private import declare_symbol, on_traced_node, pytree
-from poros_py.graph.types import TensorType, add_constant, remove_dead_nodes
+from poros_py.graph.types import TensorType, add_constant, all_nodes, remove_dead_nodes, tensor_types
 from poros_py.graph.variant import Variant
-
-_SCOPES = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
 class Tracer:
@@ -37,22 +39,31 @@ class Tracer:
         self._copies: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def trace(self, sizes: Sizes) -> Variant:
-        """The graph at these sizes, with every guard met on the way, needless ones too."""
+        """The graph at these sizes, and the guards under which it holds for others."""
         session = _Session(self._source, self._signature, sizes)
+        ranges = self._signature.ranges
+        traces = []
         try:
             with preserved(self._source.traceable), torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                program = _functional(self._export(session, sizes))
+                program = self._export(session, sizes)
+                importer = Importer(session.rename, _origin)
+                if not made_functional(program):
+                    # A second trace drops unused ops, whose sizes the model may have read.
+                    traces += [self._import(program, importer)[0]] if session.recorder else []
+                    program = functionalized(program)
         except PorosError:
             raise
         except Exception as error:
             raise self._refusal(error, sizes) from error
-        ranges = self._signature.ranges
+        graph, written = self._import(program, importer)
         # PyTorch cannot trace a size of 1 as a symbol, so such a trace holds for 1 alone.
-        ones = [Guard(sympy.Eq(s, 1), "a size of 1", False) for s in sizes if sizes[s] == 1]
-        guards = session.recorder.take(session.rename, ranges) if session.recorder else []
-        graph, written = self._import(program, Importer(session.rename, _origin))
-        return Variant(graph, session.outputs, ranges, (*ones, *guards), written)
+        guards = [Guard(sympy.Eq(s, 1), "a size of 1", False) for s in sizes if sizes[s] == 1]
+        guards += session.recorder.take(session.rename, ranges) if session.recorder else []
+        guards += _emptiness_guards(graph, ranges, sizes)
+        needed = needed_guards(guards, [*traces, graph], ranges)
+        remove_dead_nodes(graph)
+        return Variant(graph, session.outputs, ranges, needed, written)
 
     def _export(self, session: "_Session", sizes: Sizes) -> ExportedProgram:
         types = self._signature.inputs.values()
@@ -123,7 +134,6 @@ class Tracer:
             if target is not None:
                 graph.call_function(torch.ops.aten.copy_.default, (operands[target], value))
         graph.output(tuple(value for target, value in pairs if target is None))
-        remove_dead_nodes(graph)
         return graph, tuple(written)
 
     def _copy(self, name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -159,7 +169,8 @@ class _Session:
         self._watch_sizes(tensors)
         on_traced_node(_note_location)
         args, kwargs = self._signature.arguments(tensors)
-        paths, tree = pytree.tree_flatten_with_path(model(*args, **kwargs))
+        with SymbolicLengths():
+            paths, tree = pytree.tree_flatten_with_path(model(*args, **kwargs))
         leaves, results = [], []
         for path, leaf in paths:
             name = "output" + pytree.keystr(path)
@@ -185,6 +196,19 @@ class _Session:
                     self.recorder = self.recorder or GuardRecorder(env)
 
 
+def _emptiness_guards(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:
+    """An engine cannot hold a tensor that is only sometimes empty, so each case gets a graph."""
+    first_with: dict[sympy.Expr, Node] = {}
+    for node in all_nodes(graph):
+        for dim in (dim for each in tensor_types(node) for dim in each.shape):
+            if not isinstance(dim, int) and dim.free_symbols <= ranges.keys():
+                first_with.setdefault(dim, node)
+    for dim, node in first_with.items():
+        if bounds(dim, ranges)[0] <= 0:
+            condition = sympy.Gt if evaluate(dim, sizes) else sympy.Le
+            yield Guard(condition(dim, 0), origin.origin_of(node).location, False)
+
+
 def _note_location(node: Node) -> None:
     """Export keeps only the frames named `forward`, which would lose the lines of a function."""
     custom = node.meta.get("custom", {})
@@ -196,27 +220,3 @@ def _origin(node: Node) -> origin.Origin:
     if marked := node.meta.get("custom", {}).get(origin.ANNOTATION):
         return origin.Origin(*marked)
     return origin.Origin(str(node.target), origin.recorded_location(node), node.name)
-
-
-def _functional(program: ExportedProgram) -> ExportedProgram:
-    graphs = [
-        each.graph for each in program.graph_module.modules() if isinstance(each, GraphModule)
-    ]
-    ops = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
-    if ops.isdisjoint(_SCOPES) and not _writes_statistics(graphs):
-        if all(remove_unobserved_writes(graph) for graph in graphs):
-            return program
-    # Outside inference mode, this would also expand every upsample into dozens of nodes.
-    with torch.inference_mode():
-        return program.run_decompositions({})
-
-
-def _writes_statistics(graphs: Sequence[Graph]) -> bool:
-    """Whether an op writes to an operand although its schema does not say so."""
-    aten = torch.ops.aten
-    norms = (aten.batch_norm.default, aten.instance_norm.default, aten.native_batch_norm.default)
-    return any(
-        node.target in norms and node.args[3] is not None and node.args[5]
-        for graph in graphs
-        for node in graph.nodes
-    )
