@@ -32,10 +32,6 @@ class Options:
         return "gpu" if self.device.type == "cuda" else "simulator"
 
     @property
-    def half(self) -> torch.dtype | None:
-        return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(self.precision or "")
-
-    @property
     def exact_float32(self) -> bool:
         return self.precision != "tf32"
 

@@ -13,11 +13,11 @@ from poros_py.assembly.scheduling import Scheduler
 from poros_py.errors import BuildError, Unsupported
 from poros_py.graph.origin import origin_of
 from poros_py.graph.placement import Place, place_of
-from poros_py.graph.types import all_nodes, copy_graph, remove_dead_nodes, type_of
+from poros_py.graph.types import all_nodes, copy_graph, type_of
 from poros_py.graph.variant import Variant
 from poros_py.lowering.batch_norm import fold_batch_norms
 from poros_py.lowering.partition import Part
-from poros_py.lowering.precision import Narrower
+from poros_py.lowering.precision import apply_precision
 from poros_py.lowering.selection import Selector
 from poros_py.network.translation import translate
 from poros_py.options import Options
@@ -107,9 +107,7 @@ class Assembler:
         blocks = [node.meta["block"] for node in all_nodes(graph) if "block" in node.meta]
         for block in [*blocks, graph]:
             fold_batch_norms(block)
-            if self.options.half:
-                Narrower(self.options.half, ranges, overrides.in_float32).run(block)
-                remove_dead_nodes(block)
+            apply_precision(block, self.options.precision, ranges, overrides.in_float32)
         return graph
 
     def _build(self, part: Part) -> Engine:

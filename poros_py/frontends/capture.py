@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,9 @@ import torch
 from torch.fx.node import map_aggregate
 
 from poros_py.errors import PorosError
-from poros_py.frontends.needless import drop_needless_guards
 from poros_py.frontends.tracing import Tracer
 from poros_py.graph.guards import Guard, all_hold, first_broken, probe_points
-from poros_py.graph.symbols import Range, Ranges, Sizes, Symbolic, corner, plain
+from poros_py.graph.symbols import Range, Ranges, Sizes, Symbolic, bounds, corner, plain
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import TensorType, all_nodes
 from poros_py.graph.variant import Variant
@@ -31,8 +31,9 @@ class Captured:
 
 def capture(tracer: Tracer, ranges: Ranges) -> Captured:
     """Traces once, then again at any size that the graphs so far do not hold for."""
-    variants = [drop_needless_guards(_first_trace(tracer, ranges))]
-    requirements: list[Guard] = []
+    variants = [_first_trace(tracer, ranges)]
+    # Broadcasting one of two tied sizes from 1 would work, but is not what a range asks for.
+    requirements = [each for each in variants[0].guards if each.inside_op and each.ties_two_sizes]
     corners = [corner(ranges, which) for which in ("opt", "min", "max")]
     for sizes in probe_points(ranges):
         if any(all_hold(variant.guards, sizes) for variant in variants):
@@ -40,10 +41,6 @@ def capture(tracer: Tracer, ranges: Ranges) -> Captured:
         if sizes not in corners and not all_hold(requirements, sizes):
             continue
         broken = first_broken([variant.guards for variant in variants], sizes)
-        if sizes not in corners and _ties_two_sizes(broken) and broken.inside_op:
-            # Broadcasting one of them from 1 would work, but is not what a range asks for.
-            requirements.append(broken)
-            continue
         if len(variants) == MAX_VARIANTS:
             raise _narrowed(broken, f"the model takes over {MAX_VARIANTS} forms within it")
         try:
@@ -71,15 +68,10 @@ def _trace_for(tracer: Tracer, sizes: Sizes, known: Sequence[Variant]) -> Varian
             larger[symbol] = 2
     if larger != sizes:
         with contextlib.suppress(PorosError):
-            variant = drop_needless_guards(tracer.trace(larger))
+            variant = tracer.trace(larger)
             if all_hold(variant.guards, sizes):
                 return variant
-    return drop_needless_guards(tracer.trace(sizes))
-
-
-def _ties_two_sizes(guard: Guard) -> bool:
-    condition = guard.condition
-    return isinstance(condition, sympy.Eq) and all(side.is_Symbol for side in condition.args)
+    return tracer.trace(sizes)
 
 
 def _narrowed(guard: Guard, cause: str) -> PorosError:
@@ -93,7 +85,7 @@ def _narrow(variant: Variant) -> Variant:
     """Tells the graph what its guards imply: tighter ranges, and sizes that are fixed or equal."""
     same: dict[sympy.Symbol, Any] = {}
     ranges = {symbol: _tighten(symbol, variant) for symbol in variant.ranges}
-    for guard in filter(_ties_two_sizes, variant.guards):
+    for guard in (guard for guard in variant.guards if guard.ties_two_sizes):
         kept, dropped = (same.get(side, side) for side in guard.condition.args)
         if kept != dropped:
             same = {s: kept if t == dropped else t for s, t in same.items()} | {dropped: kept}
@@ -104,8 +96,8 @@ def _narrow(variant: Variant) -> Variant:
         low, _, high = ranges[same.get(symbol, symbol)]
         if low == high:
             same[symbol] = sympy.Integer(low)
-    if same:
-        _substitute(variant.graph, same)
+    if variant.guards:
+        _substitute(variant.graph, same, ranges)
     return dataclasses.replace(variant, ranges=ranges)
 
 
@@ -121,9 +113,14 @@ def _tighten(symbol: sympy.Symbol, variant: Variant) -> Range:
     return Range(low, first_allowed(range(min(max(usual, low), high), high + 1)), high)
 
 
-def _substitute(graph: torch.fx.Graph, same: dict[sympy.Symbol, Any]) -> None:
+def _substitute(graph: torch.fx.Graph, same: dict[sympy.Symbol, Any], ranges: Ranges) -> None:
+    @functools.cache
     def dim(size: Any) -> Any:
-        return size if isinstance(size, int) else plain(size.xreplace(same))
+        size = size if isinstance(size, int) else plain(size.xreplace(same))
+        if getattr(size, "is_integer", None) is True and size.free_symbols <= ranges.keys():
+            low, high = bounds(size, ranges)
+            return low if low == high else size
+        return size
 
     def argument(value: Any) -> Any:
         if not isinstance(value, Symbolic):

@@ -5,9 +5,11 @@ the answers, as long as the shapes that were traced for it are. So such a guard 
 traced shapes hold at the smallest and the largest sizes that break it.
 """
 
-import dataclasses
+import functools
 import logging
 import math
+from collections import Counter
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -15,10 +17,9 @@ from torch.fx import Graph, Node
 
 from poros_py.graph.evaluation import run_graph
 from poros_py.graph.guards import Guard, all_hold, probe_points
-from poros_py.graph.symbols import Sizes, evaluate
+from poros_py.graph.symbols import Ranges, Sizes, evaluate
 from poros_py.graph.torch_private import fake_mode, pytree
 from poros_py.graph.types import TensorType, type_of
-from poros_py.graph.variant import Variant
 
 _EVERY_BLOCK_ONCE = {
     torch.ops.higher_order.cond: lambda _, then, otherwise, operands: (
@@ -32,51 +33,48 @@ _EVERY_BLOCK_ONCE = {
 }
 
 
-def drop_needless_guards(variant: Variant) -> Variant:
-    needed = [guard for guard in variant.guards if not guard.inside_op]
-    doubtful = [guard for guard in variant.guards if guard.inside_op]
-    if not doubtful:
-        return variant
-    points = [sizes for sizes in probe_points(variant.ranges) if all_hold(needed, sizes)]
+def needed_guards(
+    guards: Sequence[Guard], graphs: Sequence[Graph], ranges: Ranges
+) -> tuple[Guard, ...]:
+    if not any(guard.inside_op for guard in guards):
+        return tuple(guards)
+    certain = [guard for guard in guards if not guard.inside_op]
+    points = [sizes for sizes in probe_points(ranges) if all_hold(certain, sizes)]
     points.sort(key=lambda sizes: math.prod(sizes.values()))
+    # Guards that the same points break stand or fall together. Ties, likely needed, go first.
     groups: dict[frozenset[int], list[Guard]] = {}
-    for guard in doubtful:
-        breaking = frozenset(index for index, at in enumerate(points) if not guard.holds(at))
+    doubtful = (guard for guard in guards if guard.inside_op)
+    for guard in sorted(doubtful, key=lambda guard: not guard.ties_two_sizes):
+        breaking = frozenset(index for index, sizes in enumerate(points) if not guard.holds(sizes))
         groups.setdefault(breaking, []).append(guard)
+    broken_at = Counter(index for breaking in groups for index in breaking)
+    failures: set[int] = set()
 
-    verdicts: dict[int, bool] = {}
-
+    @functools.cache
     def shapes_hold(index: int) -> bool:
-        if index not in verdicts:
-            verdicts[index] = _shapes_hold(variant.graph, points[index])
-        return verdicts[index]
+        if not all(_shapes_hold(graph, points[index]) for graph in graphs):
+            failures.add(index)
+        return index not in failures
 
-    excluded: frozenset[int] = frozenset()
-    dropped = set()
-    for breaking, guards in groups.items():
-        if not (witnesses := breaking - excluded):
-            continue
-        ends = {min(witnesses), max(witnesses)}
-        if not all(map(shapes_hold, ends)):
-            # Another guard may be to blame, so ask again where fewest others are broken.
-            others = {index: sum(index in other for other in groups) for index in witnesses}
-            fewest = min(others.values())
-            clean = [index for index in witnesses if others[index] == fewest]
-            alone = [index for index in ends if not shapes_hold(index) and others[index] == fewest]
-            if alone or not all(map(shapes_hold, {min(clean), max(clean)})):
-                excluded |= breaking
-                continue
-        dropped.update(guards)
-    kept = tuple(guard for guard in variant.guards if guard not in dropped)
-    failures = [points[index] for index, held in verdicts.items() if not held]
-    # A failure that no kept guard accounts for leaves all that it breaks under suspicion.
-    unexplained = [sizes for sizes in failures if all_hold(kept, sizes)]
-    kept = tuple(
-        guard
-        for guard in variant.guards
-        if guard not in dropped or not all(guard.holds(sizes) for sizes in unexplained)
-    )
-    return dataclasses.replace(variant, guards=kept)
+    def is_needless(witnesses: Set[int]) -> bool:
+        if all(map(shapes_hold, {min(witnesses), max(witnesses)})):
+            return True
+        # Another guard may be to blame, so ask again where fewest others are broken.
+        fewest = min(broken_at[index] for index in witnesses)
+        cleanest = {index for index in witnesses if broken_at[index] == fewest}
+        return all(map(shapes_hold, {min(cleanest), max(cleanest)})) and not cleanest & failures
+
+    excluded: set[int] = set()
+    needless = []
+    for breaking in filter(None, groups):
+        if not breaking <= excluded and is_needless(breaking - excluded):
+            needless.append(breaking)
+        else:
+            excluded |= breaking
+    # A failure that no needed guard accounts for leaves all that it breaks under suspicion.
+    unexplained = failures - excluded
+    dropped = {guard for each in needless if not each & unexplained for guard in groups[each]}
+    return tuple(guard for guard in guards if guard not in dropped)
 
 
 def _shapes_hold(graph: Graph, sizes: Sizes) -> bool:

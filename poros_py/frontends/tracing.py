@@ -9,23 +9,28 @@ import sympy
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends.recurrent import SymbolicLengths
 from poros_py.frontends.functional import made_functional
 from poros_py.frontends.needless import needed_guards
+from poros_py.frontends.recurrent import SymbolicLengths
 from poros_py.frontends.retracing import functionalized
 from poros_py.frontends.source import Source
 from poros_py.frontends.state import preserved
 from poros_py.graph import origin
 from poros_py.graph.guards import Guard, GuardRecorder
 from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
-from poros_py.graph.in_place import remove_unobserved_writes
 from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
 from poros_py.graph.torch_private import declare_symbol, on_traced_node, pytree
-from poros_py.graph.types import TensorType, add_constant, all_nodes, remove_dead_nodes, tensor_types
+from poros_py.graph.types import (
+    TensorType,
+    add_constant,
+    all_nodes,
+    remove_dead_nodes,
+    tensor_types,
+)
 from poros_py.graph.variant import Variant
 
 

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from poros_py.graph.symbols import Sizes, Symbolic, evaluate
+from poros_py.graph.types import tensor_types
 
 Block = Callable[..., Any]
 Visitor = Callable[[Node, Any], None]
@@ -59,7 +60,7 @@ def run_graph(
     visit: Visitor,
     control_flow: Mapping[Any, Block] = CONTROL_FLOW,
 ) -> Any:
-    """Shows `visit` each node's value. Writes and assertions are left out."""
+    """Shows `visit` each node's value. Assertions, and writing back to inputs and state, are left out."""
 
     def run_block(block: Graph, *operands: Any) -> Any:
         return run_graph(block, operands, sizes, visit, control_flow)
@@ -71,7 +72,7 @@ def run_graph(
             values[node] = functools.partial(run_block, node.meta["block"])
         elif node.op == "get_attr":
             values[node] = attribute_of(node)
-        elif node.op == "call_function" and node.users:
+        elif node.op == "call_function" and (node.users or tensor_types(node)):
             values[node] = run_node(node, values, sizes, control_flow)
             visit(node, values[node])
         for operand in node.all_input_nodes:

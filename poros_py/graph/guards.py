@@ -37,6 +37,11 @@ class Guard:
             return False
 
     @property
+    def ties_two_sizes(self) -> bool:
+        is_equation = isinstance(self.condition, sympy.Eq)
+        return is_equation and all(side.is_Symbol for side in self.condition.args)
+
+    @property
     def text(self) -> str:
         if isinstance(self.condition, sympy.Rel):
             return f"{self.condition.lhs} {self.condition.rel_op} {self.condition.rhs}"

@@ -1,6 +1,7 @@
 """Every private PyTorch name that poros_py uses, so that a new release breaks one file."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -40,7 +41,17 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     """The op's own definition in terms of other ops, where it has one."""
-    return op.decompose if op._can_decompose() else None
+    is_dispatched = torch._C._dispatch_has_kernel(op.name())  # TorchScript's own ops are not.
+    return _without_modes(op) if is_dispatched and op._can_decompose() else None
+
+
+@functools.cache
+def _without_modes(op: OpOverload) -> Callable[..., Any]:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # A tracing mode would call the op itself again.
+            return op.decompose(*args, **kwargs)
+
+    return decompose
 
 
 def table_decomposition(op: OpOverload) -> Callable[..., Any] | None:
@@ -107,3 +118,10 @@ def true_float32() -> Iterator[None]:
     finally:
         for kernel, precision in zip(kernels, before, strict=True):
             torch._C._set_fp32_precision_setter(*kernel, precision)
+
+
+def op_database() -> list[Any]:
+    """OpInfo. Importing it takes seconds, and freezes `torch.backends` flags for the process."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return list(op_db)

@@ -200,7 +200,7 @@ def fits(shape: Sequence[Size], dims: Sequence[int]) -> bool:
 def _dims_of(raw: Any) -> list[int]:
     try:
         return list(raw.shape)
-    except ValueError:  # The binding's answer for the shape of an invalid layer.
+    except (ValueError, RuntimeError):  # The binding's answer for the shape of an invalid layer.
         raise Unsupported(f"TensorRT refuses a layer: {LOGGER.take_errors()}") from None
 
 

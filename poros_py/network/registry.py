@@ -62,14 +62,10 @@ def _overloads(ops: Sequence[Any]) -> list[OpOverload]:
             f"a converter is registered for ops, not for {ops}; "
             "write @converter(torch.ops.aten.relu.default)"
         )
-    return [
-        overload
-        for op in ops
-        for overload in (
-            [op] if isinstance(op, OpOverload) else map(op.__getattr__, op.overloads())
-        )
-        if not schema_of(overload).is_mutable
-    ]
+    overloads = [op for op in ops if isinstance(op, OpOverload)]
+    for packet in (op for op in ops if isinstance(op, OpOverloadPacket)):
+        overloads += [getattr(packet, name) for name in packet.overloads()]
+    return [overload for overload in overloads if not schema_of(overload).is_mutable]
 
 
 def converter_for(op: Any) -> Callable[..., Any] | None:

@@ -7,6 +7,7 @@ from poros_py._lazy import lazy_attributes
 if TYPE_CHECKING:
     from poros_py.testing.checking import assert_matches, check
     from poros_py.testing.ir import ir_for
+    from poros_py.testing.opinfo.running import check_opinfo
 else:
     # pytest loads the plugin in every project, most of which should not wait for torch.
     __getattr__ = lazy_attributes(
@@ -14,8 +15,9 @@ else:
         {
             "assert_matches": "poros_py.testing.checking",
             "check": "poros_py.testing.checking",
+            "check_opinfo": "poros_py.testing.opinfo.running",
             "ir_for": "poros_py.testing.ir",
         },
     )
 
-__all__ = ["assert_matches", "check", "ir_for"]
+__all__ = ["assert_matches", "check", "check_opinfo", "ir_for"]

@@ -114,7 +114,7 @@ class Verifier:
     def _overflows(self, trial: Trial) -> dict[int, str]:
         """The ops that make or take a value too large for float16."""
         found: dict[int, str] = {}
-        if self._assembler.options.half != torch.float16:
+        if self._assembler.options.precision != "fp16":
             return found
 
         def visit(node: Node, value: Any) -> None:
@@ -140,9 +140,8 @@ class Verifier:
     def _repair(
         self, overrides: Overrides, culprit: Node, overflows: dict[int, str], mismatch: str
     ) -> Overrides:
-        key, half = culprit.meta["key"], self._assembler.options.half
-        if half and key not in overrides.in_float32:
-            precision = self._assembler.options.precision
+        key, precision = culprit.meta["key"], self._assembler.options.precision
+        if precision in ("fp16", "bf16") and key not in overrides.in_float32:
             return overrides.with_float32({key: f"in {precision}, {mismatch}", **overflows})
         without = {other: why for other, why in overrides.in_float32.items() if other != key}
         overrides = dataclasses.replace(overrides, in_float32=without)

@@ -1,0 +1,204 @@
+"""Compiles an entry's samples and says how each fared."""
+
+import enum
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from poros_py.compiler import Compilation
+from poros_py.errors import PorosError, first_line
+from poros_py.frontends.request import Request
+from poros_py.graph.torch_private import pytree
+from poros_py.graph.types import dtype_name
+from poros_py.options import Options, executor_device
+from poros_py.testing.checking import CheckFailed, beside_the_simulator
+from poros_py.testing.opinfo.cases import Case, cases_of, find_entry
+from poros_py.verification.comparison import Tolerance, mismatches
+from poros_py.verification.trial import trials_for
+from poros_py.verification.verifier import ANY_VALUES
+
+SAMPLES_PER_ENGINE = 10
+
+_RANKING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
+
+
+class Verdict(enum.IntEnum):
+    """From best to worst. An entry's verdict is its worst sample's."""
+
+    NO_SAMPLES = enum.auto()
+    CONSTANT = enum.auto()
+    """Right with no fallback, and with no engine, as it is computed at compile time."""
+    CONVERTS = enum.auto()
+    FALLS_BACK = enum.auto()
+    REFUSED = enum.auto()
+    """A clear error, where PyTorch cannot export the sample or its range cannot be served."""
+    RAISES = enum.auto()
+    WRONG = enum.auto()
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+@dataclass
+class Outcome:
+    entry: str
+    dtype: str
+    dynamic: bool
+    samples: int = 0
+    verdict: Verdict = Verdict.NO_SAMPLES
+    reasons: list[str] = field(default_factory=list)
+    """Of the samples with that verdict."""
+
+
+def check_opinfo(
+    entry: Any,
+    dtype: torch.dtype = torch.float32,
+    *,
+    dynamic: bool = False,
+    samples: int | None = None,
+) -> None:
+    """Fails unless the entry's samples convert and match; an empty one need only match.
+
+    `entry` is the name of one of PyTorch's OpInfo entries, or an `OpInfo` for an op of your own.
+    `samples` limits how many are tried, and `dynamic` gives their shapes ranges.
+    """
+    __tracebackhide__ = True
+    outcome = run_entry(entry, dtype, dynamic, samples)
+    if outcome.verdict is not Verdict.CONVERTS:
+        raise CheckFailed("\n".join([f"{outcome.entry}: {outcome.verdict}", *outcome.reasons]))
+
+
+def run_entry(entry: Any, dtype: torch.dtype, dynamic: bool, samples: int | None) -> Outcome:
+    entry = find_entry(entry) if isinstance(entry, str) else entry
+    device = executor_device("auto", torch.device("cpu"))
+    outcome = Outcome(entry.full_name, dtype_name(dtype), dynamic)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = cases_of(entry, dtype, device.type, samples)
+        cases = [case for case in cases if case.run(case.tensors) is not None]
+        outcome.samples = len(cases)
+        for verdict, reasons in _verdicts(cases, dynamic, device):
+            if verdict > outcome.verdict:
+                outcome.verdict, outcome.reasons = verdict, []
+            if verdict == outcome.verdict:
+                outcome.reasons += [each for each in reasons if each not in outcome.reasons]
+    return outcome
+
+
+def _verdicts(
+    cases: Sequence[Case], dynamic: bool, device: torch.device
+) -> Iterator[tuple[Verdict, list[str]]]:
+    """Samples share a compilation for speed, and are tried alone if it is not plainly right."""
+    size = 1 if dynamic else SAMPLES_PER_ENGINE
+    for empty in (False, True):
+        alike = [case for case in cases if _has_empty_tensor(case) == empty]
+        for start in range(0, len(alike), size):
+            batch = alike[start : start + size]
+            judged = [_judge(batch, dynamic, device)]
+            if judged[0][0] > Verdict.FALLS_BACK and len(batch) > 1:
+                alone = [_judge([case], dynamic, device) for case in batch]
+                wrong_together = judged[0][0] is Verdict.WRONG > max(alone)[0]
+                judged = judged if wrong_together else alone
+            for verdict, reasons in judged:
+                yield (
+                    (Verdict.CONSTANT, [])
+                    if empty and verdict <= Verdict.FALLS_BACK
+                    else (verdict, reasons)
+                )
+
+
+def _has_empty_tensor(case: Case) -> bool:
+    leaves = pytree.tree_leaves((case.tensors, case.run(case.tensors)))
+    return any(isinstance(leaf, torch.Tensor) and not leaf.numel() for leaf in leaves)
+
+
+def _judge(cases: Sequence[Case], dynamic: bool, device: torch.device) -> tuple[Verdict, list[str]]:
+    def samples(*inputs: Sequence[torch.Tensor]) -> list[Any]:
+        return [_settled(case, each, case(*each)) for case, each in zip(cases, inputs, strict=True)]
+
+    label = str(cases[0]) if len(cases) == 1 else f"samples {[case.index for case in cases]}"
+    inputs = tuple(case.ranged() if dynamic else case.tensors for case in cases)
+    try:
+        request = Request.of(samples, inputs, None)
+        compilation = Compilation(request, Options(None, True, frozenset(), device, True))
+        differences = list(_differences(compilation))
+    except CheckFailed as error:
+        return Verdict.WRONG, [f"{label}: {error}"]
+    except Exception as error:
+        is_clear = isinstance(error, PorosError) and (
+            "cannot be served whole" in str(error) or not _pytorch_exports(samples, cases)
+        )
+        verdict = Verdict.REFUSED if is_clear else Verdict.RAISES
+        return verdict, [f"{label}: {type(error).__name__}: {first_line(error)}"]
+    if differences:
+        return Verdict.WRONG, [f"{label}: {each}" for each in differences]
+    if fallbacks := [each for assembly in compilation.assemblies for each in assembly.fallbacks]:
+        return Verdict.FALLS_BACK, [f"{each.op}: {each.reason}" for each in fallbacks]
+    has_engine = any(assembly.engines for assembly in compilation.assemblies)
+    return Verdict.CONVERTS if has_engine else Verdict.CONSTANT, []
+
+
+def _differences(compilation: Compilation) -> Iterator[str]:
+    """Verification is off, since it would mend what the suite is there to find."""
+    for assembler, assembly in zip(compilation.assemblers, compilation.assemblies, strict=True):
+        for trial in trials_for(compilation.request, assembler.variant):
+            coarsest = max(
+                (_tolerance(x) for x in pytree.tree_leaves(trial.expected)),
+                key=_width,
+                default=Tolerance(),
+            )
+            with beside_the_simulator(compilation, coarsest):
+                actual = trial.actual(assembly.route, ())
+            if found := list(mismatches(actual, trial.expected, ANY_VALUES)):
+                yield from found
+            elif not trial.is_random:
+                pairs = zip(*map(pytree.tree_leaves, (actual, trial.expected)), strict=True)
+                for ours, theirs in pairs:
+                    yield from mismatches(ours, theirs, _tolerance(theirs))
+
+
+def _tolerance(expected: Any) -> Tolerance:
+    """Elementwise, with a floor that grows with the largest magnitude only so far."""
+    if not isinstance(expected, torch.Tensor) or not expected.numel():
+        return Tolerance(rtol=1e-6)
+    if expected.dtype in (torch.float16, torch.bfloat16):
+        eps = torch.finfo(expected.dtype).eps
+        return Tolerance(rtol=10 * eps, atol=eps, max_error=2 * eps)
+    largest = float(expected.abs().nan_to_num(0, 0, 0).max()) if expected.is_floating_point() else 1
+    return Tolerance(rtol=1e-4, atol=1e-5 * min(max(largest, 1), 100))
+
+
+def _width(tolerance: Tolerance) -> tuple[float, float]:
+    return tolerance.rtol, tolerance.atol
+
+
+def _settled(case: Case, inputs: Sequence[torch.Tensor], result: Any) -> Any:
+    """Where PyTorch leaves open which of equal values an index points to, the value pointed to."""
+    name, sample = case.entry.name, case.sample
+    if name not in _RANKING or sample.kwargs.get("stable") or not inputs[0].ndim:
+        return result
+    if inputs[0].dtype == torch.float32 and name != "mode":
+        return result  # Random float32 values have no ties.
+    if isinstance(result, torch.Tensor) and name != "argsort":
+        return result
+    indices = result if name == "argsort" else result[1]
+    position = 1 if name in ("topk", "kthvalue") else 0
+    dim = sample.args[position] if len(sample.args) > position else sample.kwargs.get("dim", -1)
+    indices = indices if indices.ndim == inputs[0].ndim else indices.unsqueeze(dim)
+    pointed = inputs[0].gather(dim, indices)
+    return pointed if name == "argsort" else (result[0], pointed)
+
+
+def _pytorch_exports(function: Any, cases: Sequence[Case]) -> bool:
+    class Samples(torch.nn.Module):
+        def forward(self, *inputs: Any) -> Any:
+            return function(*inputs)
+
+    try:
+        torch.export.export(Samples(), tuple(case.tensors for case in cases), strict=False)
+    except Exception:
+        return False
+    return True

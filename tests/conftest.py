@@ -1,0 +1,41 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from poros_py.network import registry
+
+pytest_plugins = ["pytester"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@torch.library.custom_op("poros_tests::opaque", mutates_args=())
+def _opaque(x: torch.Tensor) -> torch.Tensor:
+    return x * 3 + 1
+
+
+_opaque.register_fake(torch.empty_like)
+
+
+@pytest.fixture
+def opaque():
+    """An op with no converter and no decomposition."""
+    return torch.ops.poros_tests.opaque
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Converters that the test registers go when it ends."""
+    monkeypatch.setattr(registry, "_from_users", dict(registry._from_users))

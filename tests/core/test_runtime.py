@@ -1,0 +1,87 @@
+import concurrent.futures
+
+import pytest
+import torch
+from torch import nn
+
+import poros_py as poros
+from poros_py.testing import assert_matches, check
+
+RANGE = poros.Input(min=(1, 4, 6, 6), opt=(2, 4, 8, 8), max=(4, 4, 12, 12))
+
+
+@pytest.fixture(scope="module")
+def pair(poros_device):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.Tanh()).requires_grad_(False)
+    model.to(poros_device)
+    return check(model, (RANGE,)), model
+
+
+def test_inputs_of_any_layout(pair, poros_device):
+    compiled, model = pair
+    x = torch.randn(2, 4, 8, 16, device=poros_device)
+    unaligned = x.flatten()[1:513].view(2, 4, 8, 8)
+    channels_last = x[..., :8].contiguous(memory_format=torch.channels_last)
+    broadcast = x[:1, ..., :8].expand(3, -1, -1, -1)
+    for each in (x[..., ::2], x[..., :9].transpose(2, 3), broadcast, unaligned, channels_last):
+        assert_matches(compiled(each), model(each))
+
+
+def test_outputs_belong_to_the_caller(pair, poros_device):
+    compiled, model = pair
+    inputs = [torch.randn(n % 2 + 1, 4, 8, 8, device=poros_device) for n in range(6)]
+    results = [compiled(x) for x in inputs]
+    assert_matches(results, [model(x) for x in inputs])
+    assert all(result.device == inputs[0].device for result in results)
+
+
+def test_gradients_and_inference_mode_are_no_obstacle(pair, poros_device):
+    compiled, model = pair
+    x = torch.randn(2, 4, 8, 8, device=poros_device, requires_grad=True)
+    assert not compiled(x).requires_grad
+    with torch.inference_mode():
+        assert_matches(compiled(x * 1), model(x))
+        assert_matches(check(model, (x * 1,))(x), model(x))
+
+
+def test_many_threads(pair, poros_device):
+    compiled, model = pair
+    inputs = [torch.randn(n % 4 + 1, 4, 6 + n % 7, 8, device=poros_device) for n in range(64)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_matches(list(pool.map(compiled, inputs)), [model(x) for x in inputs])
+
+
+@pytest.mark.poros_gpu
+def test_results_go_to_the_inputs_device(pair):
+    compiled, model = pair
+    x = torch.randn(2, 4, 8, 8)
+    assert compiled(x).device.type == "cpu"
+    assert_matches(compiled(x), model(x.cuda()))
+
+
+@pytest.mark.poros_gpu
+def test_work_runs_on_the_callers_stream_with_no_trip_through_the_host(pair):
+    compiled, model = pair
+    x, fresh = torch.zeros(2, 4, 8, 8, device="cuda"), torch.randn(2, 4, 8, 8, device="cuda")
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        compiled(x)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(2_000_000_000)  # Work on another stream would see the zeros.
+        x.copy_(fresh)
+        result = compiled(x)
+        assert not stream.query()
+    stream.synchronize()
+    assert_matches(result, model(fresh))
+
+
+@pytest.mark.poros_gpu
+def test_a_model_captured_on_the_cpu_runs_wholly_on_the_gpu(opaque):
+    def model(x):
+        return opaque(torch.arange(x.shape[0], dtype=x.dtype)) + torch.rand(1).floor() + x
+
+    compiled = poros.compile(model, (poros.Input(min=(1,), max=(8,)),))
+    x = torch.randn(5)
+    result = compiled(x.cuda())
+    assert result.is_cuda
+    assert_matches(result, model(x))
