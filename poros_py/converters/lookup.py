@@ -84,12 +84,23 @@ def embedding_bag(
     return [pooled, None, None, None]
 
 
-@decomposition(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
-def _embedding_bag(*args: Any) -> Any:
-    """The same op with defaults, and with -1 for no padding index."""
-    defaults = (False, 0, False, None, False, -1)
-    *rest, padding_idx = (*args, *defaults[len(args) - 3 :])
-    return aten.embedding_bag.padding_idx(*rest, None if padding_idx < 0 else padding_idx)
+@converter(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag_kernel(
+    net: Network,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int,
+) -> list[Tensor | None]:
+    """Here a negative padding index means none."""
+    settings = (scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset)
+    padding = None if padding_idx < 0 else padding_idx
+    return embedding_bag(net, weight, indices, offsets, *settings, padding)
 
 
 def _bag_of_each(offsets: Tensor, count: Size) -> Tensor:
@@ -105,10 +116,9 @@ def embedding_renorm(
     weight: torch.Tensor, indices: torch.Tensor, max_norm: float, norm_type: float
 ) -> torch.Tensor:
     norms = torch.linalg.vector_norm(weight, norm_type, dim=1, keepdim=True).float()
-    used_norms = torch.zeros_like(norms).index_fill(0, indices.flatten(), 1) * norms
-    return torch.where(used_norms > max_norm, weight * (max_norm / (norms + 1e-7)), weight).to(
-        weight.dtype
-    )
+    used = torch.zeros_like(norms, dtype=torch.bool).index_fill(0, indices.flatten(), True)
+    scaled = weight * (max_norm / (norms + 1e-7))
+    return torch.where(used & (norms > max_norm), scaled.to(weight.dtype), weight)
 
 
 @decomposition(aten.nonzero_static.default)

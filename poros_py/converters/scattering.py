@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from poros_py.converters.collisions import scattered
+from poros_py.converters.cumulative import running_sum
 from poros_py.converters.indexing import (
     MASK_DTYPES,
     Selection,
@@ -12,7 +13,7 @@ from poros_py.converters.indexing import (
     from_front,
     leading_part,
 )
-from poros_py.network import Network, Size, Tensor, converter, trt
+from poros_py.network import Network, Size, Tensor, converter
 
 aten = torch.ops.aten
 
@@ -123,7 +124,7 @@ def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate:
     data = x.reshape([*x.shape[:axis], mask.numel(), *x.shape[axis + mask.ndim :]])
     mask, values = mask.to(torch.bool).flatten(), _at_rank(values, data.ndim)
     if not values.shape[axis].is_always(1):
-        turn = running_count(mask) - 1
+        turn = running_sum(mask.to(torch.int32), 0) - 1
         values = x.net.gather(values, axis, turn.maximum(0).minimum(values.shape[axis] - 1))
     written = data + values if accumulate else values
     return x.net.where(along(mask, axis, data.ndim), written, data).reshape(x.shape)
@@ -132,13 +133,6 @@ def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate:
 def _at_rank(values: Tensor, rank: int) -> Tensor:
     """What is assigned may have more axes than its place has, if they are of size 1."""
     return values.squeeze(range(values.ndim - rank)).with_rank(rank)
-
-
-def running_count(mask: Tensor) -> Tensor:
-    """How many of a vector are true, up to and including each."""
-    net, flags = mask.net, mask.to(torch.int32)
-    settings = (net.constant(0, torch.int32), trt.CumulativeOperation.SUM, False, False)
-    return net.add("cumulative", flags, *settings, shape=mask.shape)
 
 
 @converter(aten.masked_scatter.default)

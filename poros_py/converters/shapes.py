@@ -1,12 +1,16 @@
 """Ops that rearrange, repeat or join tensors."""
 
+import functools
 from typing import Any
 
 import torch
 
-from poros_py.network import Network, Size, Tensor, converter
+from poros_py.network import Network, Size, Tensor, Unsupported, converter
+from poros_py.network.registry import decomposition
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+_CATS = (aten.cat.default, aten.concat.default, aten.concatenate.default, prims.cat)
 
 
 @converter(aten.reshape.default, aten.view.default, aten.view_copy.default, aten.ravel.default)
@@ -80,11 +84,18 @@ def _repeated(x: Tensor, axis: int, count: Size, *, whole: bool) -> Tensor:
     return x.expand(x.shape_with(new, count)).flatten(axis, axis + 1)
 
 
-@converter(aten.cat.default, aten.concat.default, aten.concatenate.default, prims.cat)
+@converter(*_CATS)
 def cat(net: Network, tensors: list[Tensor], dim: int) -> Tensor:
-    # An empty tensor, which may be of another rank, has a say in the dtype alone.
-    parts = [each for each in tensors if not each.numel().is_always(0)]
-    return net.concat([part.to(net.result.dtype) for part in parts], dim)
+    if any(each.numel().is_always(0) for each in tensors):
+        raise Unsupported("an operand is empty")
+    return net.concat([each.to(net.result.dtype) for each in tensors], dim)
+
+
+@decomposition(*_CATS)
+def cat_without_empties(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """An empty tensor, of whatever rank, has a say in the dtype alone; so nothing need make it."""
+    dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+    return torch.cat([each.to(dtype) for each in tensors if each.numel() > 0], dim)
 
 
 @converter(aten.stack.default)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from poros_py.converters.indexing import along
-from poros_py.network import Network, Size, Tensor, converter
+from poros_py.network import Network, Size, Tensor, Unsupported, converter
 from poros_py.network.definition import MAX_VOLUME
+from poros_py.network.registry import decomposition
 
 aten = torch.ops.aten
 
@@ -83,10 +84,16 @@ def select_scatter(net: Network, x: Tensor, source: Tensor, dim: int, index: Siz
     return overwritten(x, source.unsqueeze(dim), dim, _from_front(index, x.shape[dim]), Size(1))
 
 
+@decomposition(aten.slice_scatter.default, aten.diagonal_scatter.default)
+def scatter_nothing(x: torch.Tensor, source: torch.Tensor, *_: Any) -> Any:
+    """Drops an empty source from the graph, so that nothing need make it."""
+    return x.clone() if source.numel() == 0 else NotImplemented
+
+
 def overwritten(x: Tensor, source: Tensor, dim: int, start: Size, step: Size) -> Tensor:
     """With the source at `start`, `start + step`, ... along an axis."""
     if source.numel().is_always(0):
-        return x
+        raise Unsupported("an operand is empty")
     net, source = x.net, source.to(x.dtype)
     size, length = x.shape[dim], source.shape[dim]
     sides = [(Size(0), start), (start + length, size - start - length)]
