@@ -2,15 +2,17 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from poros_py.converters.floats import is_finite
-from poros_py.network import Network, Tensor, converter
+from poros_py.network import Network, Tensor, Unsupported, converter
 from poros_py.network.tensor import result_dtype
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+_MOST_PAIRS = 2**26
 _RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "eq": Tensor.eq,
     "ne": lambda x, y: ~x.eq(y),
@@ -46,6 +48,28 @@ def isinf(net: Network, x: Tensor) -> Tensor:
 @converter(aten.isfinite.default, prims.isfinite.default)
 def isfinite(net: Network, x: Tensor) -> Tensor:
     return is_finite(x)
+
+
+@converter(aten.isclose.default)
+def isclose(
+    net: Network, x: Tensor, y: Tensor, rtol: float, atol: float, equal_nan: bool
+) -> Tensor:
+    same = x.eq(y) | (x.isnan() & y.isnan()) if equal_nan else x.eq(y)
+    if rtol == atol == 0:
+        return same
+    if not x.dtype.is_floating_point:
+        x, y = x.widened(), y.widened()
+    error = (x - y).abs()
+    return same | (is_finite(error) & (error <= (y * rtol).abs() + atol))
+
+
+@converter(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
+def isin(net: Network, x: Tensor, members: Tensor, *, invert: bool, **_: Any) -> Tensor:
+    if (pairs := (x.numel() * members.numel()).max) > _MOST_PAIRS:
+        raise Unsupported(f"it compares up to {pairs} pairs; an engine compares {_MOST_PAIRS}")
+    dtype = result_dtype(x, members)
+    found = x.to(dtype).unsqueeze(-1).eq(members.to(dtype).flatten()).amax(-1)
+    return ~found if invert else found
 
 
 @converter(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from poros_py.network import Network, Size, Tensor, converter
+from poros_py.converters.powers import float_power
+from poros_py.network import Network, Size, Tensor, Unsupported, converter
 from poros_py.network.tensor import Operand
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -65,6 +66,25 @@ def arange(net: Network, start: Tensor, end: Tensor, step: Tensor | float = 1, *
 @converter(prims.iota.default)
 def iota(net: Network, length: Tensor, *, start: Tensor, step: Tensor, **_: Any) -> Tensor:
     return arange(net, start, length, step)
+
+
+@converter(aten.linspace.default, aten.linspace.Tensor_Tensor)
+@converter(aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def linspace(net: Network, start: Tensor, end: Tensor, steps: Size, **_: Any) -> Tensor:
+    """From the nearer end, so that both ends are met exactly."""
+    if not net.result.dtype.is_floating_point:
+        raise Unsupported("PyTorch truncates its steps from float64, which TensorRT lacks")
+    start, end, gaps = start.widened(), end.widened(), (steps - 1).at_least(1)
+    step, taken = (end - start) / gaps, net.arange(steps, torch.float32)
+    return net.where(taken * 2 < gaps, start + step * taken, end - step * (gaps - taken))
+
+
+@converter(aten.logspace.default, aten.logspace.Tensor_Tensor)
+@converter(aten.logspace.Tensor_Scalar, aten.logspace.Scalar_Tensor)
+def logspace(
+    net: Network, start: Tensor, end: Tensor, steps: Size, base: Tensor, **_: Any
+) -> Tensor:
+    return float_power(base.widened(), linspace(net, start, end, steps))
 
 
 @converter(aten.eye.default, aten.eye.m)

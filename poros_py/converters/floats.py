@@ -10,7 +10,6 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 _MANTISSA_BITS = 24
 _LOWEST_EXPONENT, _HIGHEST_EXPONENT = -149, 127
-_LONGEST_SHIFT = 63 - _MANTISSA_BITS
 
 
 def truncated(x: Tensor) -> Tensor:
@@ -66,12 +65,17 @@ def exact_fmod(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _long_division_rest(x: Tensor, y: Tensor) -> Tensor:
-    """Of the mantissas as integers, bringing down as many zeros at a time as int64 has room for."""
-    (rest, x_exponent), (divisor, y_exponent) = _whole_mantissa(x), _whole_mantissa(y)
-    zeros = x_exponent - y_exponent
-    for done in range(0, _HIGHEST_EXPONENT - _LOWEST_EXPONENT, _LONGEST_SHIFT):
-        rest = rest * power_of_two((zeros - done).minimum(_LONGEST_SHIFT), torch.int64)
-        rest = rest - rest // divisor * divisor
+    """Of the mantissas as integers. The power of two between them is reduced as it is squared."""
+    (dividend, x_exponent), (divisor, y_exponent) = _whole_mantissa(x), _whole_mantissa(y)
+
+    def reduced(value: Tensor) -> Tensor:
+        return value - value // divisor * divisor
+
+    gap = x_exponent - y_exponent
+    power = reduced(power_of_two(gap // 8, torch.int64))
+    for _ in range(3):
+        power = reduced(power * power)
+    rest = reduced(dividend * power * power_of_two(gap - gap // 8 * 8, torch.int64))
     return scaled(rest.widened(), y_exponent)
 
 

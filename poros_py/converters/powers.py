@@ -6,6 +6,7 @@ import torch
 
 from poros_py.converters.arithmetic import in_working_dtype
 from poros_py.converters.floats import is_negative
+from poros_py.converters.unary import log1p
 from poros_py.network import Elementwise, Network, Reduction, Tensor, converter
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -19,7 +20,7 @@ def power(net: Network, base: Tensor, exponent: Tensor) -> Tensor:
     base, exponent = in_working_dtype(net, base, exponent)
     if number is not None:
         return raised(base, number)
-    return (_float_power if base.dtype.is_floating_point else _integer_power)(base, exponent)
+    return (float_power if base.dtype.is_floating_point else _integer_power)(base, exponent)
 
 
 @converter(aten.square.default)
@@ -32,6 +33,13 @@ def exp2(net: Network, x: Tensor) -> Tensor:
     return net.elementwise(Elementwise.POW, 2.0, x.widened())
 
 
+@converter(aten.logaddexp.default)
+def logaddexp(net: Network, x: Tensor, y: Tensor) -> Tensor:
+    x, y = x.widened(), y.widened()
+    gap = net.where(x.eq(y), 0.0, x - y).abs()  # Equal infinities have no difference.
+    return x.maximum(y) + log1p(net, (-gap).exp())
+
+
 def raised(x: Tensor, exponent: float) -> Tensor:
     """To a power that is known when the engine is built."""
     if exponent == 0:
@@ -41,14 +49,14 @@ def raised(x: Tensor, exponent: float) -> Tensor:
     if abs(exponent) == 0.5:
         return x.sqrt() if exponent > 0 else 1 / x.sqrt()
     if x.dtype.is_floating_point and exponent not in range(-2, _MOST_MULTIPLICATIONS + 1):
-        return _float_power(x, x.net.constant(exponent, x.dtype))
+        return float_power(x, x.net.constant(exponent, x.dtype))
     if exponent < 0:
         return 1 / raised(x, -exponent)
     root = raised(x, exponent // 2)
     return root * root * x if exponent % 2 else root * root
 
 
-def _float_power(base: Tensor, exponent: Tensor) -> Tensor:
+def float_power(base: Tensor, exponent: Tensor) -> Tensor:
     net = base.net
     if base.value is not None and ((base.value > 1) & base.value.isfinite()).all():
         return net.elementwise(Elementwise.POW, base, exponent)

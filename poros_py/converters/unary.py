@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from poros_py.converters.floats import truncated
+from poros_py.converters.floats import is_negative, truncated
 from poros_py.network import Network, Tensor, Unary, converter
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -131,3 +131,21 @@ def erfc(net: Network, x: Tensor) -> Tensor:
     t = 2 / (x.abs() + 2)
     tail = t * (polynomial(t, _ERFC_FIT) - x * x).exp()
     return net.where(x < 0.5, 1 - net.unary(Unary.ERF, x), tail)
+
+
+@converter(aten.atan2.default, prims.atan2.default)
+def atan2(net: Network, y: Tensor, x: Tensor) -> Tensor:
+    y, x = y.widened(), x.widened()
+    slope = net.where(y.abs().eq(x.abs()), (y.abs() > 0).widened(), y.abs() / x.abs())
+    acute = net.unary(Unary.ATAN, slope)
+    angle = net.where(is_negative(x), math.pi - acute, acute)
+    return net.where(is_negative(y), -angle, angle)
+
+
+@converter(aten.hypot.default, prims.hypot.default)
+def hypot(net: Network, x: Tensor, y: Tensor) -> Tensor:
+    """From the ratio of the sides, whose squares may not fit in a float."""
+    x, y = x.widened().abs(), y.widened().abs()
+    longer = x.maximum(y)
+    ratio = net.where(longer.eq(0), 0.0, x.minimum(y) / longer)
+    return net.where(x.isinf() | y.isinf(), math.inf, longer * (ratio * ratio + 1).sqrt())
