@@ -95,8 +95,8 @@ def _literal(name: str, value: Any, declared: Any) -> tuple[str, str]:
         return kind, json.dumps(str(value))
     if kind == "float" and type(value) is int:
         value = float(value)
-    actual = _SCALAR_NAMES.get(type(value))
-    if actual is None or (kind not in (actual, "Scalar")):
+    actual = _SCALAR_NAMES.get(type(value), "")
+    if kind != actual and (kind != "Scalar" or actual not in ("int", "float")):
         raise PorosError(f"{name} is declared as {kind} but is {value!r}; give one of that type")
     if isinstance(value, str):
         return actual, json.dumps(value)

@@ -1,5 +1,6 @@
 """Parses IR text as people write it, and checks what PyTorch's parser lets through."""
 
+import bisect
 import difflib
 import re
 from collections.abc import Iterable
@@ -18,8 +19,11 @@ MAX_NESTING = 32
 
 _EXAMPLE = "see the example in the TorchScript page of the docs"
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|#.*')
+_PADDING = re.compile(_STRING_OR_COMMENT.pattern + r"|\s+")
 _MARKED_LINE = re.compile(r"#(\d+)\n *~* <--- HERE")
-_CONSTANT = re.compile(r"(: *)([^=]+?)( *= *prim::Constant *\[ *value *= *)(.*)(\] *\( *\).*)")
+_CONSTANT = re.compile(
+    r"^(%[\w.]+ ?: ?)(.+?)( ?= ?prim::Constant ?\[ ?value ?= ?)(.*)(\] ?\( ?\))$"
+)
 _NUMBER = re.compile(r"(?<![\w.+-])-?\d+(?![\w.])")
 _LITERALS: dict[str, Any] = {
     "IntType": int,
@@ -51,11 +55,11 @@ class IrText:
         marked = _MARKED_LINE.search(excerpt)
         return f"{self._name}:{marked[1]}" if marked else self._name
 
-    def _tidy(self, text: str) -> str:
+    def _tidy(self, text: str) -> list[str]:
         """Indents by structure, as the parser demands, and ends each line with its number."""
         lines, depth, brackets, returned = [], 0, 0, False
         for number, raw in enumerate(text.removeprefix("\ufeff").splitlines(), start=1):
-            line = _STRING_OR_COMMENT.sub(lambda match: match[1] or "", raw).strip()
+            line = _PADDING.sub(lambda match: match[1] or " ", raw).strip()
             if not line:
                 continue
             where = f"{self._name}:{number}"
@@ -81,16 +85,20 @@ class IrText:
             lines.append(f"{' ' * indent}{_CONSTANT.sub(_typed_literal, line, count=1)} #{number}")
         if not lines:
             raise PorosError(f"{self._name} is empty; {_EXAMPLE}")
-        return "\n".join(lines) + "\n"
+        return lines
 
-    def _parse(self, text: str) -> torch.Graph:
-        try:
-            return private.parse_ir(text)
-        except Exception as error:
-            cause = first_line(error).removesuffix(":").removesuffix(" here").partition(' at "')[0]
-            raise PorosError(
-                f"{self._location(str(error))} is not valid TorchScript IR: {cause[:200]}; {_EXAMPLE}"
-            ) from None
+    def _parse(self, lines: list[str]) -> torch.Graph:
+        graph = _parsed(lines)
+        if not isinstance(graph, str):
+            return graph
+        where = self._location(graph)
+        if where == self._name:
+            # The parser did not say where, so find the shortest start that fails in the same way.
+            ends = range(len(lines))
+            last = bisect.bisect(ends, False, key=lambda end: _parsed(lines[: end + 1]) == graph)
+            where += ":" + lines[last].rpartition("#")[2]
+        cause = first_line(Exception(graph)).removesuffix(":").removesuffix(" here")
+        raise PorosError(f"{where} is not valid TorchScript IR: {cause[:200]}; {_EXAMPLE}")
 
     def _check_nodes(self, nodes: Iterable[torch.Node]) -> None:
         for node in nodes:
@@ -98,6 +106,14 @@ class IrText:
                 self._check_nodes(block.nodes())
             if fault := _fault(node):
                 raise PorosError(f"{self.locate(node)}: {fault}")
+
+
+def _parsed(lines: list[str]) -> torch.Graph | str:
+    """The graph, or the parser's complaint."""
+    try:
+        return private.parse_ir("\n".join(lines) + "\n")
+    except Exception as error:
+        return str(error)
 
 
 def _typed_literal(match: re.Match[str]) -> str:
@@ -129,7 +145,7 @@ def _fault(node: torch.Node) -> str | None:
         return None if _primitive_fits(node) else f"{kind} does not fit these values; {_EXAMPLE}"
     schema = schema_named(node.schema())
     if schema is not None and not _writes_by_accident(node, schema):
-        if schema.is_varret or len(schema.returns) == node.outputsSize():  # type: ignore[attr-defined]
+        if len(schema.returns) == node.outputsSize():
             return None
         return f"{kind} gives {len(schema.returns)} results, not {node.outputsSize()}; name each"
     forms = [str(each) for each in private.schemas_named(kind) if "(a!) out" not in str(each)]

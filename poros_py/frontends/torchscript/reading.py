@@ -96,7 +96,8 @@ class _Reader:
         self, nodes: Iterable[torch.Node], frame: _Frame, site: str | None, steps: list[Step]
     ) -> None:
         for node in nodes:
-            kind, location = node.kind(), self._locate(node, site)
+            kind = node.kind()
+            location = self._locate(node, site) or (steps[-1].location if steps else None)
             inputs = tuple(frame.slots[value.unique()] for value in node.inputs())
             if kind == _CALL_SITE:
                 site = location
