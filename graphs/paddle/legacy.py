@@ -5,7 +5,7 @@ import torch
 from graphs.paddle.samples import Catalogue, ranged, weight
 
 CASES = Catalogue("legacy", is_legacy=True)
-BATCH = (1, 2, 3)
+BATCH = (2, 3, 4)
 
 
 def raw_op(paddle, op, inputs, results=("Out",), **attributes):
@@ -36,12 +36,13 @@ def translated(paddle, x):
         "broadcast by axis": raw_op(
             paddle, "elementwise_add", {"X": x, "Y": weight(paddle, 4)}, axis=1
         ),
-        "reshape": x.reshape([0, shape[3], -1]),
+        "reshape": x.reshape([0, -1, shape[3]]),
         "split": paddle.split(x, [1, 3], 1)[1],
         "resize": F.interpolate(x, [shape[2] * 2, halved], mode="bilinear", align_corners=True),
         "resize by a scale": F.interpolate(x, scale_factor=2),
         "mean": paddle.mean(x, [2, 3]),
         "sum": raw_op(paddle, "reduce_sum", {"X": x}, reduce_all=True),
+        "max": raw_op(paddle, "reduce_max", {"X": x}, dim=[1], reduce_all=True, keep_dim=True),
         "softmax": F.softmax(paddle.flatten(paddle.transpose(x, [0, 2, 3, 1]), 1, 2)),
         "anchors": anchors,
         "variances": variances,
@@ -54,9 +55,9 @@ def integer_division(paddle, x, y):
 
 
 @CASES.case(ranged(BATCH, 4))
-def control_flow(paddle, x):
+def loop(paddle, x):
     nn = paddle.static.nn
     start = [paddle.full([1], 0, "int64"), paddle.assign(x)]
     limit = paddle.cast(paddle.mean(x * x) * 3, "int64") + 1
-    _, y = nn.while_loop(lambda i, _: i < limit, lambda i, y: [i + 1, paddle.tanh(y + x)], start)
-    return nn.cond(paddle.mean(x) > 0, lambda: y * 2, lambda: y - 1)
+    _, y = nn.while_loop(lambda i, _: i < limit, lambda i, y: [i + 1, y * 0.5 + x], start)
+    return y

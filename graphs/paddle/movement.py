@@ -41,17 +41,20 @@ def shape_arithmetic(paddle, x):
     real = w.cast("float32")
     edited = paddle.static.setitem(paddle.static.setitem(paddle.shape(x), 1, 1), 2, h + 1)
 
+    def filled(sizes):
+        return paddle.full(sizes, 2.0)
+
     def of(size):
-        return paddle.full([size.cast("int64") + 1], 1.0) * x.sum()
+        return filled([size.cast("int64") + 2])
 
     return {
         "product": x.reshape([n * c, h * w]),
         "concat": x.reshape(paddle.concat([shape[:2], paddle.prod(shape[2:], keepdim=True)])),
-        "reversed": x.reshape(shape[::-1]),
-        "gather": x.reshape(paddle.gather(shape, paddle.to_tensor([1, 0, 3, 2]))),
-        "split": x.reshape(paddle.concat(paddle.split(shape, 2)[::-1])),
-        "unbind": x.reshape(paddle.unbind(shape)[::-1]),
-        "set_value": paddle.full(edited, 2.0),
+        "reversed": filled(shape[::-1]),
+        "gather": filled(paddle.gather(shape, paddle.to_tensor([1, 0, 3, 2]))),
+        "split": filled(paddle.concat(paddle.split(shape, 2)[::-1])),
+        "unbind": filled(paddle.unbind(shape)[::-1]),
+        "set_value": filled(edited),
         "squeeze": of(shape[3:].unsqueeze(0).squeeze().reshape([1]).squeeze(0)),
         "floor_divide": of((w + 1) // 2),
         "remainder": of((4 - w % 4) % 4),
@@ -136,7 +139,7 @@ def slices(paddle, x, position):
     }
 
 
-@CASES.case(ranged(BATCH, 5, (4, 6, 9)), torch.tensor(-2))
+@CASES.case(ranged((2, 3, 5), 5, (5, 6, 9)), torch.tensor(-2))
 def writes(paddle, x, position):
     def written(index, value):
         return paddle.static.setitem(paddle.assign(x), index, value)

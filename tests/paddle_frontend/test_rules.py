@@ -15,9 +15,8 @@ from poros_py.testing.paddle import assert_matches_paddle, check_paddle, record
 
 CATALOGUES = (pointwise, movement, windows, legacy, control_flow, reported)
 CASES = [case for catalogue in CATALOGUES for case in catalogue.CASES]
+STATICALLY_SIZED = [case for case in CASES if case is not movement.sized_by_data]
 TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
-FALLBACKS = {}
-"""The ops that each case leaves to PyTorch. Every other case must convert whole."""
 
 MANUAL = Path(__file__).parents[2] / "docs" / "paddle.md"
 PADDLE_TRT_OPS = Path(__file__).with_name("paddle_trt_ops.txt").read_text(encoding="utf-8").split()
@@ -35,15 +34,18 @@ def test_rules_match_paddle(case, poros_device):
         assert_matches_paddle(module, recording, poros_device, **TOLERANCE)
 
 
-@pytest.mark.parametrize("case", named(CASES) + named(sweeps.CASES, pytest.mark.slow))
+@pytest.mark.parametrize("case", named(STATICALLY_SIZED) + named(sweeps.CASES, pytest.mark.slow))
 def test_engines_match_paddle(case):
-    if case.name not in FALLBACKS:
-        check_paddle(case, **TOLERANCE)
-        return
-    recording = record(case)
-    compiled = poros.compile(recording.model, case.inputs)
-    assert {fallback.op for fallback in compiled.report.fallbacks} == FALLBACKS[case.name]
+    check_paddle(case, **TOLERANCE)
+
+
+def test_only_sizes_that_depend_on_data_fall_back():
+    recording = record(movement.sized_by_data)
+    compiled = poros.compile(recording.model, movement.sized_by_data.inputs)
     assert_matches_paddle(compiled, recording, **TOLERANCE)
+    ops = {fallback.op.split(".")[1] for fallback in compiled.report.fallbacks}
+    assert {"nonzero", "masked_select", "arange", "slice"} <= ops
+    assert all("values" in fallback.reason for fallback in compiled.report.fallbacks)
 
 
 def test_every_rule_is_in_a_case():

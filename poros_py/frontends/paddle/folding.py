@@ -40,6 +40,16 @@ def _exact(item: Any) -> Ratio:
     raise NotFoldable
 
 
+def _factor(item: Any) -> Ratio:
+    """Also a float such as 0.1, if its error is less than the product's rounding removes."""
+    if isinstance(item, float):
+        meant = Fraction(item).limit_denominator(_MAX_EXACT_TERM)
+        is_small = abs(meant.numerator) <= _MAX_EXACT_TERM
+        if is_small and abs(Fraction(item) - meant) <= abs(meant) / 2**25:
+            return Ratio(*meant.as_integer_ratio())
+    return _exact(item)
+
+
 def _has_ratio(*items: Any) -> bool:
     return any(isinstance(item, Ratio) for item in items)
 
@@ -55,7 +65,7 @@ def _add(a: Any, b: Any) -> Any:
 def _multiply(a: Any, b: Any) -> Any:
     if not _has_ratio(a, b):
         return a * b
-    a, b = _exact(a), _exact(b)
+    a, b = _factor(a), _factor(b)
     return Ratio(a.numerator * b.numerator, a.denominator * b.denominator)
 
 

@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,6 +27,7 @@ def translate(model: Path, target: Path) -> tuple[Program, dict[str, torch.Tenso
         description = core.ProgramDesc(model.read_bytes())
         if description.num_blocks() == 0:
             raise ValueError("it is empty")
+        _spell_out_reductions(description)
         core.serialize_pir_program(paddle.pir.translate_to_pir(description), str(target))
     except Exception as error:  # Paddle's C++ errors arrive as many built-in types.
         raise PorosError(
@@ -39,6 +41,19 @@ def translate(model: Path, target: Path) -> tuple[Program, dict[str, torch.Tenso
     ]
     program = read_program(target, file=str(model))
     return program, read_weights(model, program.parameters.values(), stored)
+
+
+def _spell_out_reductions(description: Any) -> None:
+    """Translation loses `reduce_all`, and would reduce only over the axes that it overrides."""
+    for block in map(description.block, range(description.num_blocks())):
+        for op in map(block.op, range(block.op_size())):
+            if (
+                op.type().startswith("reduce_")
+                and op.has_attr("reduce_all")
+                and op.attr("reduce_all")
+            ):
+                operand = block.find_var_recursive(op.input("X")[0].encode())
+                op._set_attr("dim", list(range(len(operand.shape()))))
 
 
 def convert(model: Path, target: Path) -> None:
