@@ -1,5 +1,6 @@
 """From the words of a command line to a model and its inputs."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -96,33 +97,33 @@ def _describe(declared: DeclaredInput) -> str:
 def _from_python(word: str, where: str, name: str) -> Named:
     try:
         module = _import(where)
-    except Exception as error:  # It is the user's code, which may raise anything.
+    except (Exception, SystemExit) as error:  # It is the user's code, which may do anything.
         raise PorosError(
             f"{where} cannot be imported ({type(error).__name__}: {first_line(error)}); "
             "name a .py file or an importable module that runs"
         ) from error
     try:
-        model = functools.reduce(getattr, name.split("."), module)
+        model: Any = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise PorosError(f"{where} has no {name}; name a model, or what makes one") from None
     if _makes_a_model(model):
         try:
-            model = model()  # type: ignore[operator]
-        except Exception as error:
+            model = model()
+        except (Exception, SystemExit) as error:
             raise PorosError(
                 f"{word}() fails ({type(error).__name__}: {first_line(error)}); "
                 "name a model, or a function of no arguments that returns one"
             ) from error
-    model, *examples = model if isinstance(model, tuple) and len(model) == 2 else (model,)
+    examples = None
+    if isinstance(model, tuple) and len(model) == 2:
+        model, inputs = model
+        examples = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
     if not callable(model) and not isinstance(model, torch.export.ExportedProgram):
         raise PorosError(f"{word} gives a {type(model).__name__}; give a model, or (model, inputs)")
     if isinstance(model, torch.nn.Module) and getattr(model, "training", False):
-        model.eval()
-    return Named(word, model, examples=_as_arguments(examples[0]) if examples else None)
-
-
-def _as_arguments(examples: Any) -> Arguments:
-    return ((), examples) if isinstance(examples, dict) else (examples, {})
+        with contextlib.suppress(NotImplementedError):  # An exported module's mode is fixed.
+            model.eval()
+    return Named(word, model, examples=examples)
 
 
 def _import(where: str) -> ModuleType:

@@ -15,7 +15,7 @@ MAX_ELEMENTS = 2**31 - 1
 _NAMED = re.compile(r"\s*([\w./-]+)\s*=(.*)", re.DOTALL)
 _DTYPE = re.compile(r"(?:torch\.)?\b([a-wyz][a-z]*\d*)\b")
 _BETWEEN_AXES = re.compile(r"\s*[x\N{MULTIPLICATION SIGN}*,]\s*|\s+")
-_WITHIN_A_RANGE = re.compile(r"(?<=\d)\s*(?:\.{2,3}|-(?=\d)|:)\s*(?=\d)")
+_WITHIN_A_RANGE = re.compile(r"(?<=\d)(?:\s*\.{2,3}\s*|[-:])(?=\d)")
 _AXIS = re.compile(r"[0-9]{1,18}(~[0-9]{1,18}){0,2}")
 _SHORT_NAMES = {
     **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
@@ -23,9 +23,7 @@ _SHORT_NAMES = {
     "bf16": "bfloat16",
     "u8": "uint8",
 }
-_DTYPES = {
-    getattr(torch, name) for name in (*_SHORT_NAMES.values(), "bool")
-}  # Those that sample values can be made for.
+_DTYPES = {getattr(torch, name) for name in (*_SHORT_NAMES.values(), "bool")}
 
 
 def split_name(text: str) -> tuple[str | None, str]:
@@ -37,11 +35,10 @@ def parse_input(text: str, declared: torch.dtype | None = None) -> Input | torch
     """`declared` is the dtype to use if the text has none."""
     if text.strip().lower().endswith(".npy"):
         return _load_array(Path(text.strip()).expanduser())
-    # A range's dots become "~" first, so that spaces around them part no axes.
-    shape = _WITHIN_A_RANGE.sub("~", text.lower())
-    dtype = declared
+    shape, dtype = text.lower(), declared
     if found := _DTYPE.search(shape):
         dtype, shape = _dtype(found[1], text), shape[: found.start()] + shape[found.end() :]
+    shape = _WITHIN_A_RANGE.sub("~", shape)  # So that spaces around the dots part no axes.
     sizes = shape.strip().strip("[](),:@ ")
     axes = _BETWEEN_AXES.split(sizes) if sizes else []
     is_scalar = re.search(r"\[\s*\]|\(\s*\)", shape)

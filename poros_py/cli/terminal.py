@@ -30,7 +30,9 @@ class Result(Protocol):
 
 def show(result: Result, as_json: bool, is_fine: bool = True) -> None:
     if as_json:
-        print(json.dumps(result.to_dict(), indent=2))
+        # JSON has no infinity or NaN, so they become null.
+        data = json.loads(json.dumps(result.to_dict()), parse_constant=lambda _: None)
+        print(json.dumps(data, indent=2))
     else:
         Console(width=None if sys.stdout.isatty() else PIPED_WIDTH).print(result)
     if not is_fine:

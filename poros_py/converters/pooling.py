@@ -65,9 +65,8 @@ def max_pool(
         for axis in axes
     ]
     result = _pooled(net, x, trt.PoolingType.MAX, axes, after)
-    if x.dtype == torch.float32 and net.exact_float32:  # TensorRT does not promise to keep a NaN.
-        has_nan = _pooled(net, x.isnan().widened(), trt.PoolingType.MAX, axes, after)
-        result = net.where(has_nan > 0, math.nan, result)
+    has_nan = _pooled(net, x.isnan().to(x.dtype), trt.PoolingType.MAX, axes, after)
+    result = net.where(has_nan > 0, math.nan, result)  # TensorRT's pooling skips NaN.
     return result if len(net.results) == 1 else (result, None)
 
 
@@ -94,8 +93,10 @@ def avg_pool(
         padded = net.pad(x.widened(), padding, after, fill=0)
         bare = [axis._replace(padding=0) for axis in axes]
         total = _pooled(net, padded, average, bare, [0] * len(axes)) * Size.product(window)
-    else:
-        return _pooled(net, x, average, axes, padding, not count_include_pad)
+    elif count_include_pad or not any(padding):
+        return _pooled(net, x, average, axes, padding)
+    else:  # TensorRT's own way to leave the padding out of the count is wrong for some windows.
+        total = _pooled(net, x, average, axes, padding).widened() * Size.product(window)
     if divisor_override:
         return total / divisor_override
     counts = net.constant(1)
@@ -159,7 +160,6 @@ def _pooled(
     kind: object,
     axes: Sequence[Axis],
     after: Sequence[int],
-    excludes_padding: bool = False,
 ) -> Tensor:
     """Rounds down, with room `after` each axis for every window that PyTorch has."""
     outer, sizes = x.shape[: -len(axes)], x.shape[-len(axes) :]
@@ -179,7 +179,7 @@ def _pooled(
         stride_nd=ones + [int(axis.stride) for axis in axes],
         pre_padding=zeros + [axis.padding for axis in axes],
         post_padding=[*zeros, *after],
-        average_count_excludes_padding=excludes_padding,
+        average_count_excludes_padding=False,
     ).reshape([*outer, *found])
     for dim, axis in enumerate(axes, start=-len(axes)):
         result = result.slice(dim, 0, axis.windows)

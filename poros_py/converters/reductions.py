@@ -64,7 +64,7 @@ def count_nonzero(net: Network, x: Tensor, dims: Dims) -> Tensor:
 
 
 def _extreme(x: Tensor, operation: Any, dims: Dims, keepdim: bool) -> Tensor:
-    """TensorRT does not promise that a NaN wins its reductions."""
+    """TensorRT's reductions skip NaN."""
     found = x.net.reduce(operation, x, _axes(dims), keepdim)
     if not x.dtype.is_floating_point:
         return found

@@ -18,10 +18,11 @@ from torch.fx.experimental.proxy_tensor import (
     track_tensor_tree,
 )
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.jit._fuser import optimized_execution
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.value_ranges import ValueRanges
 
-__all__ = ["ValueRanges"]
+__all__ = ["ValueRanges", "optimized_execution"]
 
 Schema = torch.FunctionSchema
 assert_scalar = torch.ops.aten._assert_scalar.default
@@ -73,7 +74,7 @@ def higher_order_op(name: str, record: Callable[..., Any]) -> Any:
 
     class Op(HigherOrderOperator):
         def __call__(self, *arguments: Any) -> Any:
-            return super().__call__(*arguments)
+            return super().__call__(*arguments)  # type: ignore[no-untyped-call]
 
     def functionalize(context: Any, *arguments: Any) -> Any:
         def functional(argument: Any) -> Any:
@@ -98,7 +99,7 @@ def higher_order_op(name: str, record: Callable[..., Any]) -> Any:
             make_fx(lambda *_: results.extend(record(*arguments)))(*values)
         return tuple(results)
 
-    op: Any = Op(name)
+    op: Any = Op(name)  # type: ignore[no-untyped-call]
     op.py_functionalize_impl(functionalize)
     op.py_impl(ProxyTorchDispatchMode)(trace)
     op.py_impl(FakeTensorMode)(infer)
@@ -108,7 +109,7 @@ def higher_order_op(name: str, record: Callable[..., Any]) -> Any:
 
 
 def parse_ir(text: str) -> torch.Graph:
-    return torch._C.parse_ir(text, parse_tensor_constants=False)  # type: ignore[call-arg]
+    return torch._C.parse_ir(text, parse_tensor_constants=False)
 
 
 def parse_schema(text: str) -> Schema:
@@ -146,6 +147,10 @@ def is_native_module(value: object) -> bool:
 
 def method_of(native: Any, name: str) -> Any:
     return native._get_method(name) if native._has_method(name) else None
+
+
+def is_written_in_cpp(script_object: Any) -> bool:
+    return "torch.classes" in script_object._type().qualified_name()
 
 
 def children_of(native: Any) -> list[tuple[str, Any]]:

@@ -22,7 +22,8 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
             module.recompile()
     # Outside inference mode, this would also expand every upsample into dozens of nodes.
     with torch.inference_mode():
-        return program.run_decompositions({})
+        retraced: ExportedProgram = program.run_decompositions({})
+    return retraced
 
 
 def _loop(test: Any, body: Any, carried: Sequence[Any], operands: Sequence[Any]) -> Any:

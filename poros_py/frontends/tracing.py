@@ -14,10 +14,11 @@ from torch.fx import Graph, Node
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.functional import made_functional
 from poros_py.frontends.needless import needed_guards
-from poros_py.frontends.recurrent import SymbolicLengths
+from poros_py.frontends.recurrent import SymbolicLengths, retraced
 from poros_py.frontends.retracing import functionalized
 from poros_py.frontends.source import Source
 from poros_py.frontends.state import preserved
+from poros_py.frontends.traceable import Traceable
 from poros_py.graph import origin
 from poros_py.graph.guards import Guard, GuardRecorder
 from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
@@ -56,7 +57,7 @@ class Tracer:
                 if not made_functional(program):
                     # A second trace drops unused ops, whose sizes the model may have read.
                     traces += [self._import(program, importer)[0]] if session.recorder else []
-                    program = functionalized(program)
+                    program = retraced(program, functionalized)
         except PorosError:
             raise
         except Exception as error:
@@ -174,7 +175,7 @@ class _Session:
         self._watch_sizes(tensors)
         on_traced_node(_note_location)
         args, kwargs = self._signature.arguments(tensors)
-        with SymbolicLengths():
+        with SymbolicLengths(), Traceable():
             paths, tree = pytree.tree_flatten_with_path(model(*args, **kwargs))
         leaves, results = [], []
         for path, leaf in paths:
@@ -216,9 +217,9 @@ def _emptiness_guards(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Gu
 
 def _note_location(node: Node) -> None:
     """Export keeps only the frames named `forward`, which would lose the lines of a function."""
-    custom = node.meta.get("custom", {})
+    custom = node.meta["custom"] = {**origin.current_marks(), **node.meta.get("custom", {})}
     if origin.ANNOTATION not in custom and (line := origin.current_location()) != origin.UNKNOWN:
-        node.meta["custom"] = {**custom, origin.ANNOTATION: (str(node.target), line, node.name)}
+        custom[origin.ANNOTATION] = (str(node.target), line, node.name)
 
 
 def _origin(node: Node) -> origin.Origin:

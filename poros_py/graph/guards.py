@@ -17,7 +17,7 @@ from poros_py.graph.symbols import Ranges, Sizes, corner, evaluator
 from poros_py.graph.torch_private import intercept_guards, interval_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OP_FRAMES = frozenset({"proxy_call", "_dispatch_impl", "_cached_dispatch_impl"})
+_OP_FRAMES = frozenset({"proxy_call", "set_meta", "_dispatch_impl", "_cached_dispatch_impl"})
 _LAYOUT_CALLS = frozenset({"contiguous", "is_contiguous", "reshape", "flatten", "to"})
 _VALUES_PER_SWEEP = 1024
 _RANDOM_POINTS = 256

@@ -40,10 +40,13 @@ def origin_of(node: Node) -> Origin:
     return origin
 
 
+def current_marks() -> dict[str, Any]:
+    return dict(traceback.get_current_meta().get("custom", {}))
+
+
 def current_location() -> str:
     """The line of the model that is being traced right now."""
-    marked = traceback.get_current_meta().get("custom", {}).get(ANNOTATION)
-    if marked:
+    if marked := current_marks().get(ANNOTATION):
         return str(marked[1])
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "call_model":

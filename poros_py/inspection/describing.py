@@ -1,5 +1,6 @@
 """Types, arguments and parameters as short text that is the same for two models that agree."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,9 +59,10 @@ def value_text(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         if value.numel() <= MAX_SPELLED_OUT:
             return value_text(value.item() if value.numel() == 1 else value.flatten().tolist())
-        # The norm tells other weights apart, and is the same for a transposed copy.
+        # The checksum tells any two weights apart; the norm is the same for a transposed copy.
+        checksum = zlib.crc32(value.flatten().clone().view(torch.uint8).numpy().data)
         norm = torch.linalg.vector_norm(value if value.is_complex() else value.double())
-        return f"{tensor_text(value.dtype, value.shape)} of norm {norm:.4g}"
+        return f"{tensor_text(value.dtype, value.shape)} of norm {norm:.4g} #{checksum:08x}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(value_text, value))}]"
     if isinstance(value, torch.dtype):
@@ -122,6 +124,6 @@ def parameters_of(layer: Layer, fixed: Mapping[str, str]) -> Parameters:
         if value is not None and name not in (*_IN_THE_NAME, *_BOOKKEEPING)
     }
     for slot, tensor in enumerate(layer.inputs):
-        if tensor in fixed:
+        if tensor is not None and tensor in fixed:
             texts[f"input{slot}"] = fixed[tensor]
     return texts, tuple(defaults)

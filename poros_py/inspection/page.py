@@ -129,7 +129,7 @@ def _cell(op: Op, differing: tuple[str, ...] = ()) -> str:
         for name, value in op.shown(differing)
         for tag in ["mark" if name in differing else "code"]
     )
-    remark = f'<div class="remark">{escape(op.remark)}</div>' if op.remark else ""
+    remark = f'<div class="remark {op.place}">{escape(op.remark)}</div>' if op.remark else ""
     return (
         f'<b>{escape(op.name)}</b> <span class="type">{escape(op.result)}</span>'
         f"<div>{parameters}</div>{remark}"

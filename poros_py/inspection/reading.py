@@ -107,9 +107,10 @@ def _source_ops(
     for node, operands in level.nodes():
         if not _is_op(node) or not (operands or node.meta["key"] in survivors):
             continue  # What is computed from constants alone shows as its users' parameter.
-        if (origin := origin_of(node)) != previous:
+        origin = origin_of(node)
+        if (origin, node.graph) != previous:
             level.add(Op(_op_name(origin.op), "", (), "folded", _location(node)))
-        position, op, previous = len(level.ops) - 1, level.ops[-1], origin
+        position, op, previous = len(level.ops) - 1, level.ops[-1], (origin, node.graph)
         op.operands = tuple(sorted({*op.operands, *operands} - {position}))
         op.result = type_text(type_of(node)) or op.result
         level.makers[node], by_key[node.meta["key"]] = (position,), position

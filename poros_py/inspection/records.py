@@ -72,7 +72,7 @@ class Lowering:
         return lines
 
     def setting(self) -> str:
-        note = ", which is fp32 less the layers that split each product in three"
+        note = "; fp32 adds layers that split each product in three"
         return (
             f"Inputs {self.inputs or 'none'}. "
             f"Layers are shown for {self.precision}{note if self.precision == 'tf32' else ''}."
@@ -134,10 +134,9 @@ class Comparison:
     def pairs(self, level: str) -> Iterator[tuple[Row, Op | None, Op | None]]:
         ours, theirs = self.a.levels[level], self.b.levels[level]
         for row in self.rows[level]:
-            yield (
-                row,
-                *(None if i is None else ops[i] for i, ops in ((row.a, ours), (row.b, theirs))),
-            )
+            a = None if row.a is None else ours[row.a]
+            b = None if row.b is None else theirs[row.b]
+            yield row, a, b
 
     def tally(self, level: str) -> str:
         differing = sum(not row.is_alike for row in self.rows[level])

@@ -112,5 +112,5 @@ def _cell(
     if located and op.location:
         cell.append(f"\n  {short_location(op)}", "dim")
     if remarked and op.remark:
-        cell.append(f"\n  {op.remark}", "magenta")
+        cell.append(f"\n  {op.remark}", "magenta" if op.place == "pytorch" else "dim")
     return cell

@@ -9,6 +9,7 @@ from poros_py.errors import Unsupported
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.network.binding import Elementwise, Reduction, trt
 from poros_py.network.definition import Definition, trt_dtype
+from poros_py.network.float32 import Summed, exact_product
 from poros_py.network.size import Size, SizeLike, broadcast
 from poros_py.network.tensor import Axes, Operand, Tensor, result_dtype
 
@@ -42,8 +43,6 @@ _ON_HOST: dict[str, Callable[..., torch.Tensor]] = {
     "SELECT": torch.where,
 }
 _MAX_BROADCAST_ON_HOST = 2**14
-_FLOAT16 = torch.finfo(torch.float16)
-_BFLOAT16_MAX = torch.finfo(torch.bfloat16).max
 
 
 class Network(Definition):
@@ -86,7 +85,10 @@ class Network(Definition):
         if (folded := self._folded(operation.name, shape, a, b)) is not None:
             return folded.to(dtype)
         produced = torch.bool if dtype == torch.bool else working
-        return self.add("elementwise", a, b, operation, shape=shape, dtype=produced).to(dtype)
+        result = self.add("elementwise", a, b, operation, shape=shape, dtype=produced)
+        if operation in (Elementwise.MAX, Elementwise.MIN) and _may_be_nan(b):
+            result = self.where(b.isnan(), b, result)  # TensorRT keeps only the first one's NaN.
+        return result.to(dtype)
 
     def unary(self, operation: Any, x: Tensor) -> Tensor:
         x = x.to(result_dtype(x))
@@ -176,9 +178,8 @@ class Network(Definition):
             for slot, part in enumerate(parts, start=1)
             if not all(size.is_static for size in part)
         }
-        if x.value is not None and not inputs and mode is fill is None and min(fixed[2]) > 0:
-            spans = (slice(a, a + n * step, step) for a, n, step in zip(*fixed, strict=True))
-            return self.constant(x.value[tuple(spans)])
+        if x.value is not None and not inputs and mode is fill is None and 0 not in fixed[2]:
+            return self.constant(_sliced(x.value, *fixed))
         if fill is not None:
             mode, inputs[4] = trt.SampleMode.FILL, self.tensor(fill).to(x.dtype)
         mode = trt.SampleMode.STRICT_BOUNDS if mode is None else mode
@@ -231,36 +232,12 @@ class Network(Definition):
         shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns]
         plain = trt.MatrixOperation.NONE
         second = trt.MatrixOperation.TRANSPOSE if transpose_b else plain
-        return self.exact_product(
-            lambda x, y: self.add("matrix_multiply", x, plain, y, second, shape=shape), a, b
+        return exact_product(
+            lambda x, y: self.add("matrix_multiply", x, plain, y, second, shape=shape),
+            a,
+            b,
+            Summed(-1, -1 if transpose_b else -2),
         )
-
-    def exact_product(
-        self, product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor
-    ) -> Tensor:
-        """`product(a, b)`, for a product linear in each, without the error of TF32.
-
-        TensorRT-RTX keeps 11 bits of each float32 operand whatever the builder's flags say. A high
-        part passes through that whole and a low part holds the rest; low times low is negligible.
-        """
-        if a.dtype != torch.float32 or not self.exact_float32:
-            return product(a, b)
-        (a_high, a_low), (b_high, b_low) = self._split(a), self._split(b)
-        return product(a_low, b_high) + product(a_high, b_low) + product(a_high, b_high)
-
-    def _split(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        # An infinity stays in the low part, beside a high part of its sign, so it makes no NaN.
-        if x.value is not None:
-            rounded = ((x.value.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(x.dtype)
-            high = torch.where(x.value.abs() < _BFLOAT16_MAX, rounded, x.value.sign())
-            return self.constant(high), self.constant(x.value - high)
-        # float16 has TF32's 11 bits; beyond its range bfloat16 has float32's range, with 8.
-        size = x.abs()
-        sign = x.maximum(-1.0).minimum(1.0)
-        coarse = self.where(size < _BFLOAT16_MAX, x, sign).to(torch.bfloat16).widened()
-        in_range = (size > _FLOAT16.smallest_normal) & (size < _FLOAT16.max)
-        high_part = self.where(in_range, x.to(torch.float16).widened(), coarse)
-        return high_part, x - high_part
 
 
 def axes_mask(axes: Sequence[int]) -> int:
@@ -272,3 +249,19 @@ def _survives(x: Tensor, dtype: torch.dtype) -> bool:
     if x.dtype == dtype or x.ndim or x.dtype == torch.bool:
         return True
     return x.value is not None and x.value.to(dtype).item() == x.value.item()
+
+
+def _may_be_nan(x: Tensor) -> bool:
+    return x.dtype.is_floating_point and (x.value is None or bool(x.value.isnan().any()))
+
+
+def _sliced(
+    value: torch.Tensor, starts: list[int], shape: list[int], steps: list[int]
+) -> torch.Tensor:
+    for axis, (start, length, step) in enumerate(zip(starts, shape, steps, strict=True)):
+        first = min(start, start + (length - 1) * step)
+        value = value[
+            (slice(None),) * axis + (slice(first, first + length * abs(step), abs(step)),)
+        ]
+        value = value.flip(axis) if step < 0 else value
+    return value

@@ -50,7 +50,7 @@ def beyond_engines(node: Node, ranges: Ranges) -> str | None:
     """A reason that holds however the op is converted or decomposed."""
     if not isinstance(node.target, OpOverload):
         return "it is not an ATen op"
-    results = tensor_types(node)
+    results = _used_results(node)
     computed = [each for each in node.all_input_nodes if constant_of(each) is None]
     if not results:
         return "it brings a tensor's values to the host"
@@ -68,6 +68,12 @@ def beyond_engines(node: Node, ranges: Ranges) -> str | None:
         if any(high > MAX_VOLUME for _, high in limits):
             return f"a size can exceed TensorRT's {MAX_VOLUME}"
     return None
+
+
+def _used_results(node: Node) -> list[TensorType]:
+    if isinstance(type_of(node), list) and node.users:
+        return [each for user in node.users for each in tensor_types(user)]
+    return tensor_types(node)
 
 
 def translate(

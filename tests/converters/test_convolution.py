@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -120,6 +122,16 @@ def test_float32_is_really_float32(scale, record_property):
     pairs = zip(actual, expected, strict=True)
     record_property("error", [float((a - e).abs().max() / e.abs().max()) for a, e in pairs])
     assert_matches([each.double() for each in actual], expected, max_error=1e-5)
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d(1024, 32, 3), nn.Linear(25088, 32)], ids=str)
+def test_long_sums_stay_float32(layer, record_property):
+    x = torch.randn(2, 1024, 7, 7) if isinstance(layer, nn.Conv2d) else torch.randn(8, 25088)
+    actual = check(layer, (x,))(x).double()
+    with torch.no_grad():
+        expected = copy.deepcopy(layer).double()(x.double())
+    record_property("error", float((actual - expected).abs().max() / expected.abs().max()))
+    assert_matches(actual, expected, max_error=1e-5)
 
 
 def test_tf32_is_what_the_split_avoids():

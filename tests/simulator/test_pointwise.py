@@ -20,7 +20,7 @@ ACTIVATIONS = {
     "SELU": lambda x: BETA * F.elu(x, ALPHA),
     "SOFTSIGN": F.softsign,
     "SOFTPLUS": lambda x: ALPHA * F.softplus(BETA * x),
-    "CLIP": lambda x: F.hardtanh(x, ALPHA, BETA),
+    "CLIP": lambda x: F.hardtanh(x.nan_to_num(ALPHA), ALPHA, BETA),
     "HARD_SIGMOID": lambda x: F.hardtanh(ALPHA * x + BETA, 0, 1),
     "SCALED_TANH": lambda x: ALPHA * F.tanh(BETA * x),
     "THRESHOLDED_RELU": lambda x: x.masked_fill(~(x > ALPHA), 0),
@@ -39,8 +39,8 @@ NUMPY_BINARY = {
     "SUM": np.add,
     "SUB": np.subtract,
     "PROD": np.multiply,
-    "MAX": np.maximum,
-    "MIN": np.minimum,
+    "MAX": lambda a, b: np.where(np.isnan(b), a, np.maximum(a, b)),
+    "MIN": lambda a, b: np.where(np.isnan(b), a, np.minimum(a, b)),
     "EQUAL": np.equal,
     "GREATER": np.greater,
     "LESS": np.less,
@@ -66,7 +66,7 @@ def test_activations_and_unary_operations(rig, values):
     for op, function in NUMPY_UNARY.items():
         rig.expect(op, unary(rig, op, fed), getattr(np, function)(x.numpy()))
     rig.expect("ERF", unary(rig, "ERF", fed), 1 - x.erfc())
-    rig.expect("SIGN", unary(rig, "SIGN", fed), (x > 0).float() - (x < 0).float())
+    rig.expect("SIGN", unary(rig, "SIGN", fed), np.sign(x.numpy()))
     slope = torch.tensor([0.1])
     rig.expect("prelu", rig.add("parametric_relu", fed, rig.input(slope)), F.prelu(x, slope))
     rig.check()
@@ -89,7 +89,7 @@ def test_rounding(rig):
     rig.expect("FLOOR_DIV", rig.binary("FLOOR_DIV", a, b), [3.0, -4, 10, -2, inf, 0, 3], 0)
     large = rig.input([-100.0, 80, 100])
     softplus = rig.add("activation", large, trt.ActivationType.SOFTPLUS, alpha=1, beta=1)
-    rig.expect("softplus overflows", softplus, [0, 80, inf])
+    rig.expect("softplus does not overflow", softplus, [0.0, 80, 100])
     rig.check()
 
 
@@ -114,12 +114,14 @@ def test_integers_and_booleans(rig):
     rig.check()
 
 
-def test_integer_power(rig):
-    bases, exponents = [2, -3, 0, 3, 7], [10, 3, 0, 19, 11]
+def test_integer_power_is_computed_in_float32(rig):
+    bases, exponents = [2, -3, 0, 3], [10, 3, 0, 19]
     for dtype in (torch.int32, torch.int64):
         fed = [rig.input(torch.tensor(values, dtype=dtype)) for values in (bases, exponents)]
-        expected = torch.tensor([1024, -27, 1, 3**19, 7**11], dtype=dtype)
-        rig.expect(str(dtype), rig.binary("POW", *fed), expected)
+        result = rig.binary("POW", *fed)
+        rig.expect(str(dtype), cast(rig, result, torch.float32), [1024.0, -27, 1, 3**19], 1e-6)
+        is_exact = rig.binary("EQUAL", result, rig.input(torch.tensor([3**19], dtype=dtype)))
+        rig.expect(f"{dtype} is exact", is_exact, [False] * 4)
     rig.check()
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from poros_py import PorosError
 from poros_py.network.binding import trt
 
 
@@ -57,18 +58,22 @@ def test_top_k(rig):
 
 def test_extreme_values(rig):
     x = torch.tensor([[nan, 1, 2], [1, 2, nan], [inf, 1, -inf], [-inf, -inf, -inf], [-inf, 0, 0]])
-    rig.expect("MAX", reduce(rig, "MAX", x, 0b10), [nan, nan, inf, -inf, 0])
-    rig.expect("MIN", reduce(rig, "MIN", x, 0b10), [nan, nan, -inf, -inf, -inf])
+    rig.expect("MAX", reduce(rig, "MAX", x, 0b10), [2, 2, inf, -inf, 0])
+    rig.expect("MIN", reduce(rig, "MIN", x, 0b10), [1, 1, -inf, -inf, -inf])
     rig.expect(
         "softmax", rig.add("softmax", rig.input(x), axes=0b10), [[nan] * 3] * 4 + [[0, 0.5, 0.5]]
     )
-    mixed = [1.0, nan, inf, -inf]
-    expect_top_k(rig, "highest", "MAX", mixed, [nan], [1])
-    expect_top_k(rig, "lowest", "MIN", mixed, [-inf], [3])
-    expect_top_k(rig, "descending", "MAX", mixed, [nan, inf, 1, -inf], [1, 2, 0, 3])
-    expect_top_k(rig, "ascending", "MIN", mixed, [-inf, 1, inf, nan], [3, 0, 2, 1])
+    mixed = [1.0, inf, -inf]
+    expect_top_k(rig, "descending", "MAX", mixed, [inf, 1, -inf], [1, 0, 2])
+    expect_top_k(rig, "ascending", "MIN", mixed, [-inf, 1, inf], [2, 0, 1])
     expect_top_k(rig, "all -inf", "MAX", [-inf] * 3, [-inf] * 2, [0, 1])
     rig.check()
+
+
+def test_top_k_of_nan_is_undefined(rig):
+    layer = rig.layer("topk", rig.input([[1.0, nan]]), trt.TopKOperation.MAX, 1, 0b10)
+    with pytest.raises(PorosError, match="NaN"):
+        rig.simulate(layer.get_output(0))
 
 
 @pytest.mark.parametrize("kind", ["normalization", "normalization_v2"])

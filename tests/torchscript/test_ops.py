@@ -27,7 +27,7 @@ GROUPS = {
         min(n, 3), max(n, 3), max([n, 3, 1]), n > 2, n >= 3, n < 3, n <= 2, n == 2, n != 2,
         not n > 2, (n > 2) & (n < 5), (n > 4) | (n < 3), (n > 2) ^ (n > 4), int(n > 2),
         torch.ops.aten.__round_to_zero_floordiv(n - 9, 2), len(x), x.numel(), x.dim(), sum([n, 2]),
-        int(x.argmax()), float(x.max()), bool(x[0, 0] > 0), x.transpose(0, 1).roll(i[0, 0], 0),
+        int(x.argmax()), float(x.max()), bool(x[0, 0] > 0), x.select(1, i[0, 0]),
         x.dtype == torch.float32, x.is_floating_point(), x.equal(x), x.size() == [3, 6]
     """,
     "lists": """

@@ -69,7 +69,7 @@ def _source(
     values = list(function.graph.inputs())[native is not None :]
     inputs = tuple(
         _declared(parameter.name, value.type(), with_sizes=results is not None)
-        for parameter, value in zip(module.parameters_declared, values, strict=True)
+        for parameter, value in zip(module.declared, values, strict=True)
     )
     return Source(name, "TorchScript", module, module.as_reference(function), inputs)
 

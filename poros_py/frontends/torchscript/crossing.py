@@ -50,6 +50,8 @@ class Crossing:
         self._containers: list[Any] = []
         self._written: list[torch.Tensor] = []
         self._exit: Layout | None = None
+        self.sometimes_one: list[Size] = []
+        """The sizes of a branch's results that are 1 on one side only."""
         self._find_containers((self._carried, self._free))
         aliases.watching = True
 
@@ -64,9 +66,18 @@ class Crossing:
                     _require_same_sizes(first[0], leaves)
                 return leaves
 
-            return control_flow.branch(
+            results = control_flow.branch(
                 condition, lambda *xs: side(then, xs), lambda *xs: side(otherwise, xs), self._outer
             )
+            self.sometimes_one = [
+                size
+                for leaves in first
+                for leaf, result in zip(leaves, results, strict=True)
+                if isinstance(leaf, torch.Tensor)
+                for own, size in zip(leaf.shape, result.shape, strict=True)
+                if same(own, 1) and depends_on_data(size)
+            ]
+            return results
 
         return self._settle(attempt)
 
@@ -169,7 +180,8 @@ class Crossing:
         aliases, first_cell = self._aliases, len(leaves) - len(self._written)
         aliases.note_read(leaves[:first_cell])
         for index, cell in enumerate(leaves[first_cell:]):
-            self._spoilt |= {index: aliases.stale[m] for m in memory_of(cell) if m in aliases.stale}
+            for memory in aliases.stale.keys() & memory_of(cell):
+                self._spoilt[index] = aliases.stale[memory]
         positions: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for side, values in enumerate((leaves, inner)):
             for index, value in enumerate(values):

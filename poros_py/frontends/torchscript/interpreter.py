@@ -10,7 +10,7 @@ import torch
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends._torch_private import assert_scalar, is_recording
 from poros_py.frontends.control_flow import decided
-from poros_py.frontends.stand_ins import Irreconcilable, depends_on_data
+from poros_py.frontends.stand_ins import Irreconcilable, Size, depends_on_data, range_of
 from poros_py.frontends.torchscript import crossing
 from poros_py.frontends.torchscript.aliases import Aliases
 from poros_py.frontends.torchscript.primitives import Raised
@@ -38,10 +38,22 @@ class Interpreter:
     """Serves one call."""
 
     def __init__(self) -> None:
-        self.aliases = Aliases()
+        self._aliases = Aliases()
         self._calls = itertools.count()
         self._unrolled = 0
         self._forks = 0
+        self._sometimes_one: list[tuple[Step, Size]] = []
+
+    def finish(self, visible: Any) -> None:
+        """Checks what only the end of the call shows. The caller can read `visible`."""
+        self._aliases.note_read(visible)
+        for step, size in self._sometimes_one:
+            # To broadcast a size that depends on data, PyTorch assumes that it is not 1.
+            if 1 not in range_of(size):
+                raise PorosError(
+                    f"{_named(step)} cannot be compiled: a size is 1 on one side only, and is "
+                    "broadcast later; expand the tensor inside the branch"
+                )
 
     def run(self, block: Block, slots: Slots, arguments: Sequence[Any] = ()) -> list[Any]:
         slots.update(zip(block.inputs, arguments, strict=True))
@@ -73,7 +85,7 @@ class Interpreter:
         with self._at(step):
             try:
                 if step.kind not in _LOOK_AT_NO_VALUES:
-                    self.aliases.note_read(inputs)
+                    self._aliases.note_read(inputs)
                 results = step.run(*inputs)
             except Raised as error:
                 raise Raised(
@@ -92,7 +104,7 @@ class Interpreter:
     def _track(self, step: Step, inputs: list[Any], results: Sequence[Any]) -> None:
         for written in (inputs[position] for position in step.writes):
             if isinstance(written, torch.Tensor) or step.kind.startswith("aten::_foreach"):
-                self.aliases.note_write(written, step.location)
+                self._aliases.note_write(written, step.location)
             elif isinstance(written, ScriptList) and written.shared:
                 raise PorosError(
                     f"{_named(step)} changes a list that may or may not be another list too, "
@@ -100,9 +112,9 @@ class Interpreter:
                 )
         for value in (*inputs[:1], *results):
             if isinstance(value, ScriptList) and isinstance(pile := value.items, Pile):
-                self.aliases.link((pile.data, *pile.copied))
+                self._aliases.link((pile.data, *pile.copied))
         if step.kind == "aten::__getitem__" and depends_on_data(inputs[1]):
-            self.aliases.link((inputs[0], *results))
+            self._aliases.link((inputs[0], *results))
 
     def _branch(self, block: Block, index: int, slots: Slots) -> tuple[Sequence[Any], bool]:
         """The results of the branch, or else of the whole block, with True."""
@@ -152,9 +164,11 @@ class Interpreter:
         with self._at(step):
             try:
                 across = crossing.Crossing(
-                    (), [slots[slot] for slot in free], names, self.aliases, step.location
+                    (), [slots[slot] for slot in free], names, self._aliases, step.location
                 )
-                return across.branch(condition, side(0), side(1), same_sizes)
+                results = across.branch(condition, side(0), side(1), same_sizes)
+                self._sometimes_one += [(step, size) for size in across.sometimes_one]
+                return results
             except _AlwaysRaises as raising:
                 survivor = sides[1 - raising.side]
                 needed = condition if raising.side else torch.sym_not(condition)
@@ -212,7 +226,7 @@ class Interpreter:
                 state,
                 [slots[slot] for slot in free],
                 block.attributes(),
-                self.aliases,
+                self._aliases,
                 step.location,
             )
             return across.loop(body, limit, trips, step.breaks)[2:]

@@ -49,7 +49,7 @@ class IrText:
             raise PorosError(f"{name} returns nothing; name its results in `return (...)`")
 
     def locate(self, node: torch.Node, caller: str | None = None) -> str:
-        return self._location(node.sourceRange())
+        return self._location(str(node.sourceRange()))
 
     def _location(self, excerpt: str) -> str:
         marked = _MARKED_LINE.search(excerpt)
@@ -57,7 +57,8 @@ class IrText:
 
     def _tidy(self, text: str) -> list[str]:
         """Indents by structure, as the parser demands, and ends each line with its number."""
-        lines, depth, brackets, returned = [], 0, 0, False
+        lines: list[str] = []
+        depth, brackets, returned = 0, 0, False
         for number, raw in enumerate(text.removeprefix("\ufeff").splitlines(), start=1):
             line = _PADDING.sub(lambda match: match[1] or " ", raw).strip()
             if not line:
@@ -161,8 +162,7 @@ def _writes_by_accident(node: torch.Node, schema: private.Schema) -> bool:
     """One argument too many makes `relu(%0, %0)` the `out=` form, which nobody means."""
     values = list(node.inputs())
     return any(
-        argument.is_out  # type: ignore[attr-defined]
-        and (value.node().kind() == "prim::Param" or values.count(value) > 1)
+        argument.is_out and (value.node().kind() == "prim::Param" or values.count(value) > 1)
         for argument, value in zip(schema.arguments, values, strict=False)
     )
 
@@ -171,11 +171,11 @@ def _constant_fault(node: torch.Node) -> str | None:
     if node.outputsSize() != 1 or node.inputsSize():
         return "prim::Constant takes nothing and gives one value; write one for each value"
     declared: Any = node.output().type()
-    if declared.kind() == "TensorType" and node.hasAttribute("value"):
-        if (kind := node.kindOf("value")) in ("i", "f"):
-            node.t_("value", torch.tensor(getattr(node, kind)("value"), dtype=declared.dtype()))
+    literal = node.kindOf("value") if node.hasAttribute("value") else ""
+    if declared.kind() == "TensorType" and literal in ("i", "f"):
+        node.t_("value", torch.tensor(getattr(node, literal)("value"), dtype=declared.dtype()))
     try:
-        value = node.output().toIValue()
+        value: Any = node.output().toIValue()
         fits = isinstance(value, _LITERALS.get(declared.kind(), object))
         if declared.kind() == "ListType" and fits:
             element = declared.getElementType().kind()

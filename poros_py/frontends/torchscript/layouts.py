@@ -100,7 +100,9 @@ def join(a: Layout, b: Layout, cells: Sequence[Any]) -> Layout:
         return b if a == _UNSET else a
     if isinstance(a, Cell) or isinstance(b, Cell):
         joined = join(_opened(a, cells), _opened(b, cells), cells)
-        return joined if isinstance(joined, Leaf) else dataclasses.replace(joined, shared=True)  # type: ignore[call-arg]
+        if isinstance(joined, Group | Piled):
+            return dataclasses.replace(joined, shared=True)
+        return joined
     if isinstance(a, Group) and isinstance(b, Group) and (a.kind, a.keys) == (b.kind, b.keys):
         parts = tuple(join(m, n, cells) for m, n in zip(a.parts, b.parts, strict=True))
         return Group(a.kind, a.keys, parts, a.shared or b.shared)

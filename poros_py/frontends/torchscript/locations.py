@@ -13,7 +13,7 @@ _TRACER = re.compile(r"torch.jit._trace\.py")
 
 def lines_of(node: torch.Node) -> list[tuple[str, int]]:
     """Innermost first. A traced node has the whole call stack, a scripted one its own line."""
-    text = node.sourceRange()
+    text = str(node.sourceRange())
     if scripted := _SCRIPTED.search(text):
         return [(scripted[1], int(scripted[2]))]
     model_frames = _TRACER.split(text, maxsplit=1)[0]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.frontends._torch_private import Schema
+from poros_py.frontends._torch_private import Schema, optimized_execution
 from poros_py.frontends.torchscript.interpreter import Interpreter
 from poros_py.frontends.torchscript.operators import DTYPES
 from poros_py.frontends.torchscript.program import Program
@@ -39,7 +39,7 @@ class Interpreted(torch.nn.Module):
         self._name = name
         self._program = program
         self._results = list(results)
-        self.parameters_declared = list(schema.arguments)[module is not None :]
+        self.declared = list(schema.arguments)[module is not None :]
         self.state = State(program, module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +49,7 @@ class Interpreted(torch.nn.Module):
             owner = [slots[slot] for slot in body.inputs[: len(body.inputs) - len(arguments)]]
             results = interpreter.run(body, slots, [*owner, *arguments])
             try:
-                interpreter.aliases.note_read([results, args, kwargs, list(self.buffers())])
+                interpreter.finish([results, args, kwargs, list(self.buffers())])
                 outputs = to_python(tuple(results))
             except Refusal as error:
                 mend = "" if ";" in str(error) else "; return a tensor"
@@ -59,7 +59,7 @@ class Interpreted(torch.nn.Module):
     def as_reference(self, model: Callable[..., Any]) -> Callable[..., Any]:
         def reference(*args: Any, **kwargs: Any) -> Any:
             arguments = self._bind(args, kwargs)
-            with torch.no_grad(), torch.jit.optimized_execution(False), self.state.mirrored():
+            with torch.no_grad(), optimized_execution(False), self.state.mirrored():
                 results = model(*arguments)
             return self._structured((results,) if len(self._results) == 1 else results)
 
@@ -70,7 +70,7 @@ class Interpreted(torch.nn.Module):
         return results[0] if len(results) == 1 else results
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        names = [parameter.name for parameter in self.parameters_declared]
+        names = [parameter.name for parameter in self.declared]
         takes = f"{self._name} takes {len(names)} inputs ({', '.join(names)})"
         if len(args) > len(names):
             raise PorosError(f"{takes} but got {len(args)}; pass only those")
@@ -78,7 +78,7 @@ class Interpreted(torch.nn.Module):
             raise PorosError(f"{takes}, not also {', '.join(extra)}; pass only those")
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         values = []
-        for parameter in self.parameters_declared:
+        for parameter in self.declared:
             if parameter.name not in given and not parameter.has_default_value():
                 raise PorosError(f"{takes} but {parameter.name} is missing; pass it")
             value = given.get(parameter.name, parameter.default_value)

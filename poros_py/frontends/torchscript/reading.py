@@ -186,7 +186,7 @@ def _nodes_in(block: torch.Graph | torch.Block) -> Iterator[torch.Node]:
 
 
 def _inline_functions(graph: torch.Graph, modules: dict[int, Any]) -> None:
-    """Has PyTorch inline all calls but those on known modules, which it would strip of their line."""
+    """Has PyTorch inline all calls but those on known modules, whose line it would lose."""
     calls = []
     for node in _nodes_in(graph):
         kind = node.kind()
@@ -200,7 +200,9 @@ def _inline_functions(graph: torch.Graph, modules: dict[int, Any]) -> None:
         holder = owner.node().inputsAt(0) if owner.node().kind() == _CHOICE else owner
         known = holder.unique() in modules
         marker = (
-            graph.create(_CALL, list(node.inputs()), 1) if known else graph.create(_CALL_SITE, 0)
+            graph.create(_CALL, list(node.inputs()), 1)
+            if known
+            else graph.create(_CALL_SITE, [], 0)
         )
         marker.copyMetadata(node).insertBefore(node)
         if known:

@@ -12,10 +12,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from poros_py.frontends.stand_ins import SYMBOLIC, Size
 from poros_py.frontends.torchscript.values import leaves_of, tensor_of
 
-_FUNCTIONS = frozenset(
-    "acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc exp expm1 fmod isfinite "
-    "isinf isnan lgamma log log10 log1p log2 sin sinh tan tanh".split()  # noqa: SIM905
+_FUNCTIONS = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh"),
+    *("tan", "tanh", "erf", "erfc", "exp", "expm1", "lgamma", "log", "log10", "log1p", "log2"),
+    *("copysign", "fmod", "isfinite", "isinf", "isnan"),
 )
+"""PyTorch has no symbolic form of these, so they are computed on a tensor."""
 
 
 def to_int(value: Any) -> Any:

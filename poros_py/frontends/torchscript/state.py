@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.frontends._torch_private import is_native_module
+from poros_py.frontends._torch_private import is_native_module, is_written_in_cpp
 from poros_py.frontends.stand_ins import same
 from poros_py.frontends.torchscript.program import Program
 from poros_py.frontends.torchscript.values import Instance, ScriptList, as_tensor
@@ -171,7 +171,7 @@ def _same_type(buffer: torch.Tensor, value: Any) -> bool:
 def _is_script_object(value: Any) -> bool:
     """An object of a class written in TorchScript. One written in C++ stays as it is."""
     if isinstance(value, torch.ScriptObject):
-        return "torch.classes" not in str(value._type())  # type: ignore[attr-defined]
+        return not is_written_in_cpp(value)
     return hasattr(value, "__dict__") and not isinstance(value, enum.Enum) and not callable(value)
 
 

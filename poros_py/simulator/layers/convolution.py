@@ -23,8 +23,7 @@ def convolution(
     spans = [1 + gap * (size - 1) for size, gap in zip(window, dilation, strict=True)]
     kernel = layer.weights["kernel"].float() if kernel is None else kernel
     bias = layer.weights.get("bias") if bias is None else bias
-    if not 1 < groups == channels == maps:  # Only a depthwise layer keeps all of float32.
-        x, kernel = tf32(x), tf32(kernel)
+    x, kernel = tf32(x), tf32(kernel)
     if layer.type == "CONVOLUTION":
         before, after = _padding(layer, _same_totals(sizes, spans, stride))
         x = pad(x, before, _rounded(layer, sizes, spans, before, after))
@@ -55,14 +54,15 @@ def pooling(layer: Layer, x: Tensor) -> Tensor:
         return padded
 
     def maximum() -> Tensor:
-        return windows(pad(x, before, reach, -math.inf)).amax(within)
+        return windows(pad(x.masked_fill(x.isnan(), -math.inf), before, reach, -math.inf)).amax(
+            within
+        )
 
     def average() -> Tensor:
-        counts_padding = not layer["average_count_excludes_padding"]
-        counted = pad(torch.ones(sizes, dtype=x.dtype), before, after, counts_padding)
-        overhang = [far - near for far, near in zip(reach, after, strict=True)]
-        counts = windows(pad(counted, [0] * rank, overhang)).sum(within)
-        return windows(pad(x, before, reach)).sum(within) / counts
+        total = windows(pad(x, before, reach)).sum(within)
+        if not layer["average_count_excludes_padding"]:
+            return total / math.prod(window)
+        return total / windows(pad(torch.ones(sizes, dtype=x.dtype), before, reach)).sum(within)
 
     if layer["type"] == "MAX_AVERAGE_BLEND":
         return torch.lerp(maximum(), average(), layer["blend_factor"])

@@ -9,7 +9,6 @@ from torch import Tensor
 from poros_py.simulator.layers.common import Fault, along, evaluates
 from poros_py.simulator.records import Layer
 
-# The documented formulas, to the letter: SOFTPLUS overflows where its exponential does.
 _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "RELU": lambda x, alpha, beta: x.relu(),
     "SIGMOID": lambda x, alpha, beta: x.sigmoid(),
@@ -18,8 +17,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "ELU": lambda x, alpha, beta: torch.where(x >= 0, x, alpha * (x.exp() - 1)),
     "SELU": lambda x, alpha, beta: beta * torch.where(x > 0, x, alpha * x.exp() - alpha),
     "SOFTSIGN": lambda x, alpha, beta: x / (1 + x.abs()),
-    "SOFTPLUS": lambda x, alpha, beta: alpha * ((beta * x).exp() + 1).log(),
-    "CLIP": lambda x, alpha, beta: x.clamp(max=beta).clamp(min=alpha).to(x.dtype),
+    "SOFTPLUS": lambda x, alpha, beta: alpha * torch.nn.functional.softplus(beta * x),
+    "CLIP": lambda x, alpha, beta: x.where(x > alpha, alpha).clamp(max=beta).to(x.dtype),
     "HARD_SIGMOID": lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
     "SCALED_TANH": lambda x, alpha, beta: alpha * (beta * x).tanh(),
     "THRESHOLDED_RELU": lambda x, alpha, beta: torch.where(x > alpha, x, 0),
@@ -49,9 +48,9 @@ _ELEMENTWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "PROD": torch.mul,
     "DIV": lambda a, b: _divide(a, b, floor=False),
     "FLOOR_DIV": lambda a, b: _divide(a, b, floor=True),
-    "POW": torch.pow,
-    "MAX": torch.maximum,
-    "MIN": torch.minimum,
+    "POW": lambda a, b: a.float().pow(b).to(a.dtype),
+    "MAX": lambda a, b: torch.where(a < b, b, a),
+    "MIN": lambda a, b: torch.where(b < a, b, a),
     "AND": torch.logical_and,
     "OR": torch.logical_or,
     "XOR": torch.logical_xor,
@@ -69,7 +68,7 @@ def activation(layer: Layer, x: Tensor) -> Tensor:
 @evaluates("UNARY", in_float32=True)
 def unary(layer: Layer, x: Tensor) -> Tensor:
     result: Tensor = getattr(torch, _UNARY_NAMES.get(layer["op"], layer["op"].lower()))(x)
-    return result
+    return result.where(~x.isnan(), x) if layer["op"] == "SIGN" else result
 
 
 @evaluates("ELEMENTWISE", in_float32=True)

@@ -28,10 +28,12 @@ def _reduce_rows(rows: Tensor, op: str) -> Tensor:
     if op == "PROD":
         return rows.prod(-1, dtype=rows.dtype)
     if op in ("MAX", "MIN"):
-        if volume:
-            return rows.amax(-1) if op == "MAX" else rows.amin(-1)
         highest = math.inf if floating else torch.iinfo(rows.dtype).max
-        return rows.new_full(rows.shape[:-1], highest if op == "MIN" else -highest - 1)
+        neutral = highest if op == "MIN" else -highest - 1
+        if not volume:
+            return rows.new_full(rows.shape[:-1], neutral)
+        numbers = rows.masked_fill(rows.isnan(), neutral)
+        return numbers.amax(-1) if op == "MAX" else numbers.amin(-1)
     total = rows.sum(-1, dtype=rows.dtype)
     if op == "SUM":
         return total
@@ -54,5 +56,7 @@ def top_k(layer: Layer, x: Tensor, count: Tensor | None = None) -> tuple[Tensor,
     (axis,), k = axes_of(layer["axes"]), setting(layer, "k", count)
     if not 0 <= k <= min(x.shape[axis], _MAX_TOP_K):
         raise Fault(f"k is {k}; the axis has {x.shape[axis]} and TensorRT allows {_MAX_TOP_K}")
+    if x.isnan().any():
+        raise Fault("the rank of a NaN is undefined")
     values, indices = x.sort(dim=axis, descending=layer["op"] == "MAX", stable=True)
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k).to(layer.dtypes[1])

@@ -1,0 +1,85 @@
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from poros_py import Input
+from poros_py.testing import check
+
+INF, NAN = math.inf, math.nan
+AWKWARD = torch.tensor(
+    [
+        [1, 3, 3, 1, 2],
+        [2, NAN, INF, NAN, 0],
+        [-INF, -INF, -INF, -INF, -INF],
+        [INF, 0, -INF, INF, 0],
+    ]
+)
+
+
+def extremes(x):
+    along = [(x.max(d), x.min(d, True), x.argmax(d), x.argmin(d), x.amax(d)) for d in (0, -1)]
+    return along, x.max(), x.argmin(), x.cummax(-1), x.cummin(0)
+
+
+def sums(x):
+    moments = x.mean(-1), x.var(-1, correction=0), torch.std_mean(x, 0, correction=0)
+    norms = [torch.linalg.vector_norm(x, order, -1) for order in (0, 1, 2, 3.5, -1, INF, -INF)]
+    running = x.cumsum(-1), x.cumprod(0), x.logcumsumexp(-1)
+    return x.sum(), x.nansum(-1), x.prod(-1), x.logsumexp(-1), moments, norms, running
+
+
+def test_ties_nans_and_infinities():
+    check(lambda x: (extremes(x), sums(x), x.any(1), x.all(), x.count_nonzero(0)), (AWKWARD,))
+
+
+def test_no_axes():
+    check(lambda x: (extremes(x), sums(x)), (torch.tensor(-1.5),))
+
+
+def test_ranges_from_size_one():
+    def reduce(x):
+        return extremes(x), sums(x), x.var(-1), (x > 0).sum(0)
+
+    check(reduce, (Input(min=(1, 1), opt=(3, 4), max=(5, 19)),))
+
+
+def test_integers_and_bools_are_exact():
+    def reduce(x, mask):
+        of_mask = mask.sum(1), mask.cumsum(1), mask.max(1), mask.sum(0, dtype=torch.bool)
+        return extremes(x), x.sum(1), x.cumsum(1), x[1].prod(), x[1].cumprod(0), of_mask
+
+    x = torch.tensor([[2**60, 2**60 + 1, 2**60 + 1], [-(2**20) - 1, 2**20 + 1, 2**20 + 3]])
+    check(reduce, (x, torch.tensor([[False, True, True], [False, False, False]])))
+
+
+def test_variance_far_from_zero():
+    check(lambda x: (x.var(), x.std(0)), (torch.randn(50, 3) + 1000,))
+
+
+def statistics(x):
+    scaled = F.normalize(x), F.cosine_similarity(x, x.flip(0))
+    return x.mean(1), x.std(1), x.var(), x.norm(dim=1), x.logsumexp(1), scaled
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_accumulate_in_float32(dtype):
+    x = (torch.randn(2, 4096) * 100 + 300).to(dtype)
+    check(lambda x: (statistics(x), (x / 64).cumsum(1), x.sum(dtype=torch.float32)), (x,))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_reduced_precision_does_not_overflow(precision):
+    def reduce(x, weight):
+        y = F.linear(x, weight)
+        return (
+            statistics(y),
+            y.sum(),
+            y.cumsum(1),
+            y.square().mean(),
+            y.nanmean(),
+            torch.trapezoid(y),
+        )
+
+    check(reduce, (torch.rand(2, 8) * 100, torch.rand(4096, 8) * 10), precision=precision)

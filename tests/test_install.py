@@ -1,0 +1,64 @@
+"""The package, installed as a user installs it, works far from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+CHECKOUT = Path(__file__).parents[1]
+PIP = (sys.executable, "-m", "pip")
+OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check")
+MODEL = """
+import poros_py, torch
+print(poros_py.__file__)
+def make():
+    return torch.nn.Conv2d(2, 2, 3), (torch.randn(1, 2, 5, 5),)
+"""
+
+
+def run(*command, **settings):
+    done = subprocess.run(command, capture_output=True, text=True, **settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def wheel(source):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", source.parent, source)
+    return next(source.parent.glob("poros_py-*.whl"))
+
+
+def git_url(source):
+    settings = ("user.name=Test", "user.email=test@example.invalid", "commit.gpgsign=false")
+    git = ("git", *(word for setting in settings for word in ("-c", setting)))
+    for words in (["init"], ["add", "."], ["commit", "-m", "Copy the project"]):
+        run(*git, *words, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_the_installed_command_works(package, tmp_path):
+    source, site, elsewhere = tmp_path / "source", tmp_path / "my site", tmp_path / "elsewhere"
+    caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(CHECKOUT / "poros_py", source / "poros_py", ignore=caches)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(CHECKOUT / name, source)
+    files = {each.relative_to(source) for each in source.glob("poros_py/**/*") if each.is_file()}
+
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package(source))
+    assert [file for file in files if not (site / file).is_file()] == []
+
+    elsewhere.mkdir()
+    (elsewhere / "model.py").write_text(MODEL)
+    # The dependencies may be on PYTHONPATH, so the install goes before them.
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    command = (site / "bin" / "poros", "check", "model:make", "--json")
+    done = run(*command, cwd=elsewhere, env={**os.environ, "PYTHONPATH": path})
+    result = json.loads(done.stdout)
+    assert result["matches"] and len(result["report"]["engines"]) == 1
+    assert str(site / "poros_py" / "__init__.py") in done.stderr
