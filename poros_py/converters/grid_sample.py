@@ -1,11 +1,11 @@
 """Grid sampling, in two and three dimensions.
 
-TensorRT's layer does the bilinear case. It lacks the third dimension in RTX 1.4, and promises nothing
-of ties for nearest or of a cubic's taps beyond the border, so those are gathered.
+TensorRT's layer does the bilinear case. It lacks the third dimension in RTX 1.4, and promises
+nothing of ties for nearest or of a cubic's taps beyond the border, so those are gathered.
 """
 
-import itertools
-import math
+import operator
+from collections.abc import Callable
 
 import torch
 
@@ -18,9 +18,6 @@ LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
 
 _SAMPLE_MODES = (trt.SampleMode.FILL, trt.SampleMode.CLAMP, trt.SampleMode.REFLECT)
-
-Tap = tuple[Tensor, Tensor]
-"""For each point, a whole coordinate and its weight."""
 
 
 @converter(aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
@@ -40,30 +37,42 @@ def grid_sample(
         )
     batch, _, *sizes = x.shape
     points = grid.flatten(1, -2)
-    taps = [
-        _taps(net, points.slice(2, len(sizes) - 1 - axis, 1), size, mode, padding, align_corners)
-        for axis, size in enumerate(sizes)
-    ]
-    rows = x.movedim(1, -1).flatten(0, -2)
-    samples = net.arange(batch, torch.int32).reshape([batch, 1, 1])
-    terms = [_weighted(net, rows, samples, sizes, corner) for corner in itertools.product(*taps)]
-    return sum(terms[1:], terms[0]).transpose(1, 2).reshape(net.result.shape)
+    # The last axis holds each point's neighbours, and grows with every axis of the image.
+    index = net.arange(batch, torch.int32).reshape([batch, 1, 1])
+    weight, inside = net.constant([1.0]), net.constant([True])
+    for axis, size in enumerate(sizes):
+        point = points.slice(2, len(sizes) - 1 - axis, 1)
+        positions, weights = _taps(net, point, size, mode, padding, align_corners)
+        within = (positions > -1) & (positions < size)
+        index = _crossed(
+            index * size, operator.add, net.where(within, positions, 0.0).to(index.dtype)
+        )
+        weight = _crossed(weight, operator.mul, weights)
+        inside = _crossed(inside, operator.and_, within)
+    values = net.gather(x.movedim(1, -1).flatten(0, -2), 0, index).widened()
+    terms = net.where(inside.unsqueeze(-1), values * weight.unsqueeze(-1), 0.0)
+    return terms.sum(2).transpose(1, 2).reshape(net.result.shape)
+
+
+def _crossed(a: Tensor, combine: Callable[[Tensor, Tensor], Tensor], b: Tensor) -> Tensor:
+    return combine(a.unsqueeze(-1), b.unsqueeze(-2)).flatten(-2)
 
 
 def _taps(
     net: Network, point: Tensor, size: Size, mode: int, padding: int, align_corners: bool
-) -> list[Tap]:
+) -> tuple[Tensor, Tensor]:
+    """Along one axis, the whole coordinates that each point reads, and their weights."""
     halved = (point + 1) * 0.5
     coordinate = halved * (size - 1) if align_corners else halved * size - 0.5
     if mode == CUBIC:
         whole = coordinate.floor()
-        weights = enumerate(cubic_weights(coordinate - whole), start=-1)
-        return [(_padded(whole + tap, size, padding, align_corners), each) for tap, each in weights]
+        positions = _padded(whole + net.constant([-1.0, 0, 1, 2]), size, padding, align_corners)
+        return positions, net.concat(cubic_weights(coordinate - whole), -1)
     coordinate = _padded(coordinate, size, padding, align_corners)
     if mode == NEAREST:
-        return [(net.unary(Unary.ROUND, coordinate), net.constant(1.0))]
-    whole = coordinate.floor()
-    return [(whole, whole + 1 - coordinate), (whole + 1, coordinate - whole)]
+        return net.unary(Unary.ROUND, coordinate), net.constant([1.0])
+    positions = coordinate.floor() + net.constant([0.0, 1.0])
+    return positions, 1 - (positions - coordinate).abs()
 
 
 def _padded(coordinate: Tensor, size: Size, padding: int, align_corners: bool) -> Tensor:
@@ -73,16 +82,3 @@ def _padded(coordinate: Tensor, size: Size, padding: int, align_corners: bool) -
         rest = distance - (distance / period).floor() * period
         coordinate = rest.minimum(0 - rest + period).abs() + edge
     return coordinate if padding == ZEROS else coordinate.maximum(0.0).minimum(size - 1)
-
-
-def _weighted(
-    net: Network, rows: Tensor, index: Tensor, sizes: list[Size], corner: tuple[Tap, ...]
-) -> Tensor:
-    """One neighbour of each point times its weight, or 0 where it lies outside."""
-    inside = net.constant(True)
-    for size, (position, _) in zip(sizes, corner, strict=True):
-        within = (position > -1) & (position < size)
-        index = index * size + net.where(within, position, 0.0).to(torch.int32)
-        inside = inside & within
-    weight = math.prod((each for _, each in corner[1:]), start=corner[0][1])
-    return net.where(inside, net.gather(rows, 0, index.squeeze(2)).widened() * weight, 0.0)

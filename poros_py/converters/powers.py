@@ -69,12 +69,12 @@ def float_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """The product of the base's repeated squares that the exponent's bits choose."""
-    net, bits = base.net, torch.iinfo(base.dtype).bits - 1
-    squares = [base.unsqueeze(-1)]
-    for _ in range(bits - 1):
-        squares.append(squares[-1] * squares[-1])
-    shifted = exponent.unsqueeze(-1) // net.constant([2**bit for bit in range(bits)], base.dtype)
-    factors = net.where(shifted.eq(shifted // 2 * 2), 1, net.concat(squares, -1))
-    product = net.reduce(Reduction.PROD, factors, -1)
+    """A hexadecimal digit at a time. Squaring for each bit keeps TensorRT's builder for hours."""
+    net, places = base.net, torch.iinfo(base.dtype).bits // 4
+    counts = net.arange(16, base.dtype)
+    product, factor, rest = net.constant(1, base.dtype), base.unsqueeze(-1), exponent.unsqueeze(-1)
+    for _ in range(places):
+        digit, rest = rest - rest // 16 * 16, rest // 16
+        product = product * net.reduce(Reduction.PROD, net.where(counts < digit, factor, 1), -1)
+        factor = net.reduce(Reduction.PROD, factor.expand(factor.shape_with(-1, 16)), -1, True)
     return net.where((exponent < 0) & ~(base.eq(1) | base.eq(-1)), 0, product)

@@ -80,13 +80,14 @@ class Network(Definition):
             raise Unsupported("TensorRT has no bitwise operations on integers")
         elif dtype in HALF_DTYPES and not (_survives(a, dtype) and _survives(b, dtype)):
             working = torch.float32  # PyTorch does not round a number to half before it is used.
+        loses_nan = operation in (Elementwise.MAX, Elementwise.MIN) and _may_be_nan(b)
         a, b = self.aligned(a.to(working), b.to(working))
         shape = broadcast(a.shape, b.shape)
         if (folded := self._folded(operation.name, shape, a, b)) is not None:
             return folded.to(dtype)
         produced = torch.bool if dtype == torch.bool else working
         result = self.add("elementwise", a, b, operation, shape=shape, dtype=produced)
-        if operation in (Elementwise.MAX, Elementwise.MIN) and _may_be_nan(b):
+        if loses_nan:
             result = self.where(b.isnan(), b, result)  # TensorRT keeps only the first one's NaN.
         return result.to(dtype)
 
@@ -255,13 +256,10 @@ def _may_be_nan(x: Tensor) -> bool:
     return x.dtype.is_floating_point and (x.value is None or bool(x.value.isnan().any()))
 
 
-def _sliced(
-    value: torch.Tensor, starts: list[int], shape: list[int], steps: list[int]
-) -> torch.Tensor:
-    for axis, (start, length, step) in enumerate(zip(starts, shape, steps, strict=True)):
+def _sliced(value: torch.Tensor, *spans: list[int]) -> torch.Tensor:
+    for axis, (start, length, step) in enumerate(zip(*spans, strict=True)):
         first = min(start, start + (length - 1) * step)
-        value = value[
-            (slice(None),) * axis + (slice(first, first + length * abs(step), abs(step)),)
-        ]
+        span = slice(first, first + length * abs(step), abs(step))
+        value = value[(*[slice(None)] * axis, span)]
         value = value.flip(axis) if step < 0 else value
     return value

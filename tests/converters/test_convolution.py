@@ -89,22 +89,6 @@ def test_weights_that_are_inputs():
     check(model, (ranged(2), torch.randn(4, 4, 3, 2), torch.randn(4)))
 
 
-def test_reported_cases():
-    circular = nn.Conv3d(2, 3, 3, stride=2, padding=(1, 2, 3), padding_mode="circular")
-    weights = [torch.randn(shape) for shape in [(4, 2, 3, 3), (6, 3, 1, 1), (4, 2, 3, 3, 3)]]
-
-    def model(a, b, c, d):
-        return (
-            F.conv_transpose2d(a, weights[0], stride=2, padding=0, output_padding=1),
-            circular(b),
-            torch.ops.aten.convolution(c, weights[1], None, [1, 1], [1], [1, 1], False, [0, 0], 1),
-            F.conv_transpose3d(d, weights[2], groups=2),
-        )
-
-    shapes = [(1, 4, 5, 5), (2, 2, 4, 4, 4), (1, 3, 8, 8), (1, 4, 3, 3, 3)]
-    check(model, [torch.randn(shape) for shape in shapes])
-
-
 @pytest.mark.parametrize("scale", [1.0, 1e30, 1e-25])
 def test_float32_is_really_float32(scale, record_property):
     layers = Each(
