@@ -1,4 +1,4 @@
-"""Programs in the format of Paddle 2, whose translations hold ops that Paddle 3 no longer writes."""
+"""Programs of Paddle 2, whose translations hold ops that Paddle 3 no longer writes."""
 
 import torch
 
