@@ -76,6 +76,6 @@ def _op_name(op: Any) -> str:
             functools.reduce(getattr, name.split("."), torch.ops)
         except (AttributeError, RuntimeError):
             raise PorosError(
-                f"torch_ops has {op!r}, which is no op; name one as torch.ops.aten.relu or 'aten.relu'"
+                f"torch_ops has {op!r}, which is no op; name one as in 'aten.relu'"
             ) from None
     return name

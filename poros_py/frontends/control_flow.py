@@ -16,14 +16,6 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from poros_py.frontends._torch_private import (
-    ValueRanges,
-    is_recording,
-    off_the_record,
-    record_call,
-    shape_env,
-    trace_subgraph,
-)
 from poros_py.frontends.stand_ins import (
     SYMBOLIC,
     Irreconcilable,
@@ -38,6 +30,14 @@ from poros_py.frontends.stand_ins import (
     unknown_like,
     unknown_size,
     with_sizes,
+)
+from poros_py.graph.torch_private import (
+    ValueRanges,
+    is_recording,
+    off_the_record,
+    record_call,
+    shape_env,
+    trace_subgraph,
 )
 
 Values = tuple[Any, ...]

@@ -23,9 +23,9 @@ def load_source(model: Any, arguments: Any = ()) -> Source:
     """`arguments` are the example ones, which a live Paddle layer needs in order to be saved."""
     if isinstance(model, Source):
         return model
-    if isinstance(model, str) and ("graph(" in model.replace(" ", "") or "\n" in model):
-        if not os.path.exists(model):
-            return torchscript.load_ir(model)
+    is_text = isinstance(model, str) and ("graph(" in model.replace(" ", "") or "\n" in model)
+    if is_text and not os.path.exists(model):
+        return torchscript.load_ir(model)
     if isinstance(model, str | os.PathLike):
         return _load_file(Path(model).expanduser())
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):

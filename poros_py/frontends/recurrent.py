@@ -13,8 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from poros_py.frontends._torch_private import is_recording, off_the_record, record_call
-from poros_py.graph.torch_private import schema_of
+from poros_py.graph.torch_private import is_recording, off_the_record, record_call, schema_of
 
 _OPS = {
     name: getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from poros_py.frontends import control_flow
-from poros_py.frontends._torch_private import higher_order_op
+from poros_py.graph.torch_private import higher_order_op
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from poros_py.errors import PorosError
-from poros_py.frontends._torch_private import ValueRanges, shape_env
+from poros_py.graph.torch_private import ValueRanges, shape_env
 
 Size = int | torch.SymInt
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

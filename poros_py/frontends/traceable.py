@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from poros_py.frontends._torch_private import is_recording
+from poros_py.graph.torch_private import is_recording
 from poros_py.network.registry import decomposition_for
 
 

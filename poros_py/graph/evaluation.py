@@ -60,7 +60,7 @@ def run_graph(
     visit: Visitor,
     control_flow: Mapping[Any, Block] = CONTROL_FLOW,
 ) -> Any:
-    """Shows `visit` each node's value. Assertions, and writing back to inputs and state, are left out."""
+    """Shows `visit` each node's value. Assertions and writes to inputs and state are left out."""
 
     def run_block(block: Graph, *operands: Any) -> Any:
         return run_graph(block, operands, sizes, visit, control_flow)

@@ -1,4 +1,4 @@
-"""The steps of one graph in order: engines, PyTorch ops, branches and loops. No code is generated."""
+"""One graph's steps in order: engines, PyTorch ops, branches and loops. No code is generated."""
 
 import functools
 import threading

@@ -59,7 +59,7 @@ class Recording(NamedTuple):
 def assert_matches_paddle(
     model: Callable[..., Any], recording: Recording, device: str = "cpu", **tolerance: float
 ) -> None:
-    """Fails unless `model` gives Paddle's outputs on every recorded run, as `assert_matches` does."""
+    """Fails unless `model` gives Paddle's outputs on each recorded run, by `assert_matches`."""
     __tracebackhide__ = True
     for run in recording.runs:
         results = model(*(x.to(device) for x in run.inputs))

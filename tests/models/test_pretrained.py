@@ -23,7 +23,7 @@ def resnet18():
 
 
 def resnet50():
-    """Untrained, as a host with no network can make it. Damped branches keep it well-conditioned."""
+    """Untrained, so that it needs no network. Damped branches keep it well-conditioned."""
     model = timm.create_model("resnet50")
     for name, parameter in model.named_parameters():
         if name.endswith("bn3.weight"):

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends import _torch_private as private
 from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.frontends.torchscript.ir_text import IrText
 from poros_py.frontends.torchscript.module import Interpreted
 from poros_py.frontends.torchscript.program import Program
 from poros_py.frontends.torchscript.reading import read
+from poros_py.graph import torch_private as private
 
 __all__ = ["load_ir", "load_script", "load_script_file"]
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends._torch_private import assert_scalar, is_recording
 from poros_py.frontends.control_flow import decided
 from poros_py.frontends.stand_ins import Irreconcilable, Size, depends_on_data, range_of
 from poros_py.frontends.torchscript import crossing
@@ -18,6 +17,7 @@ from poros_py.frontends.torchscript.program import IF, LOOP, Block, Step
 from poros_py.frontends.torchscript.scalars import all_of, at_least_zero
 from poros_py.frontends.torchscript.values import Pile, Refusal, ScriptList
 from poros_py.graph.origin import coming_from
+from poros_py.graph.torch_private import assert_scalar, is_recording
 
 MAX_UNROLLED = 1024
 """Iterations in one call, of all loops together. Further ones are recorded as a loop."""

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends import _torch_private as private
 from poros_py.frontends.torchscript.primitives import PRIMITIVES
 from poros_py.frontends.torchscript.program import IF, LOOP
 from poros_py.frontends.torchscript.reading import schema_named
+from poros_py.graph import torch_private as private
 
 MAX_CHARACTERS = 4_000_000
 MAX_NESTING = 32

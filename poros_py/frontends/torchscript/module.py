@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.frontends._torch_private import Schema, optimized_execution
 from poros_py.frontends.torchscript.interpreter import Interpreter
 from poros_py.frontends.torchscript.operators import DTYPES
 from poros_py.frontends.torchscript.program import Program
 from poros_py.frontends.torchscript.state import State
 from poros_py.frontends.torchscript.values import Refusal, from_python, to_python
+from poros_py.graph.torch_private import Schema, optimized_execution
 
 _PYTHON_TYPES: dict[str, Any] = {
     "TensorType": torch.Tensor,

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from poros_py.frontends._torch_private import for_real
 from poros_py.frontends.stand_ins import SYMBOLIC, Size
 from poros_py.frontends.torchscript import scalars
 from poros_py.frontends.torchscript.values import SCALARS, Number
+from poros_py.graph.torch_private import for_real
 
 TAKE_PYTHON_NUMBERS = frozenset({"add", "sub", "mul", "div", "floor_divide", "true_divide"})
 _EXACT_FRACTION = 256

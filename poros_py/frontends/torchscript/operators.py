@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from poros_py.frontends._torch_private import Schema, is_kernel
 from poros_py.frontends.torchscript import containers, numbers, scalars
 from poros_py.frontends.torchscript.values import (
     Number,
@@ -20,6 +19,7 @@ from poros_py.frontends.torchscript.values import (
     tensor_of,
     to_python,
 )
+from poros_py.graph.torch_private import Schema, is_kernel
 
 aten = torch.ops.aten
 Operator = Callable[..., Any]

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from poros_py.frontends import _torch_private as private
 from poros_py.frontends.torchscript.locations import lines_of, location_of
 from poros_py.frontends.torchscript.operators import operator_for
 from poros_py.frontends.torchscript.primitives import PRIMITIVES, Run
 from poros_py.frontends.torchscript.program import IF, LOOP, Block, Program, Step
 from poros_py.frontends.torchscript.values import Number, Refusal, from_python, leaves_of
+from poros_py.graph import torch_private as private
 
 Locate = Callable[[torch.Node, str | None], str | None]
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.frontends._torch_private import is_native_module, is_written_in_cpp
 from poros_py.frontends.stand_ins import same
 from poros_py.frontends.torchscript.program import Program
 from poros_py.frontends.torchscript.values import Instance, ScriptList, as_tensor
+from poros_py.graph.torch_private import is_native_module, is_written_in_cpp
 
 _MISSING = object()
 

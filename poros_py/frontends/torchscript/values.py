@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.frontends._torch_private import assert_scalar
 from poros_py.frontends.stand_ins import SYMBOLIC, Irreconcilable, Size, depends_on_data, same
+from poros_py.graph.torch_private import assert_scalar
 
 SCALARS = (int, float, *SYMBOLIC)
 UNSET = object()
