@@ -9,6 +9,9 @@ from poros_py.network import Activation, Network, Tensor, Unsupported, converter
 
 aten = torch.ops.aten
 
+_SHORTEST_SAFE_ROW = 8
+"""TensorRT unrolls a short loop, and on one shorter row its builder then takes exponential time."""
+
 Step = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 """From the input's and the hidden state's shares of the gates, and the state, to the next state."""
 
@@ -105,6 +108,10 @@ def _layer(
         return [_projected(hidden, rest[0], None) if rest else hidden, *others]
 
     length, batch, _ = x.shape
+    if length.is_static and batch.is_always(1) and initial[0].shape[2].max < _SHORTEST_SAFE_ROW:
+        x, *initial = (each.expand(each.shape_with(1, 2)) for each in (x, *initial))
+        outputs, final = _layer(net, step, x, initial, weights, has_biases)
+        return outputs.slice(1, 0, 1), [each.slice(1, 0, 1) for each in final]
     inputs = _projected(x.flatten(0, 1), w_ih, b_ih).reshape([w_ih.shape[0], length, batch, -1])
     states = [part.widened() for part in initial]
     outputs, final = _scan(net, advance, _second_reversed(net, inputs), states)

@@ -11,6 +11,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from poros_py.errors import PorosError
+from poros_py.frontends.merging import merged
 from poros_py.frontends.tracing import Tracer
 from poros_py.graph.guards import Guard, all_hold, first_broken, probe_points
 from poros_py.graph.symbols import Range, Ranges, Sizes, Symbolic, bounds, corner, plain
@@ -19,6 +20,7 @@ from poros_py.graph.types import TensorType, all_nodes
 from poros_py.graph.variant import Variant
 
 MAX_VARIANTS = 8
+_MAX_TRACES = 32
 _MAX_SCANNED = 100_000
 
 
@@ -31,7 +33,7 @@ class Captured:
 
 def capture(tracer: Tracer, ranges: Ranges) -> Captured:
     """Traces once, then again at any size that the graphs so far do not hold for."""
-    variants = [_first_trace(tracer, ranges)]
+    variants, traces = [_first_trace(tracer, ranges)], 1
     # Broadcasting one of two tied sizes from 1 would work, but is not what a range asks for.
     requirements = [each for each in variants[0].guards if each.inside_op and each.ties_two_sizes]
     corners = [corner(ranges, which) for which in ("opt", "min", "max")]
@@ -41,15 +43,24 @@ def capture(tracer: Tracer, ranges: Ranges) -> Captured:
         if sizes not in corners and not all_hold(requirements, sizes):
             continue
         broken = first_broken([variant.guards for variant in variants], sizes)
-        if len(variants) == MAX_VARIANTS:
-            raise _narrowed(broken, f"the model takes over {MAX_VARIANTS} forms within it")
         try:
-            variants.append(_trace_for(tracer, sizes, variants))
+            variant = _trace_for(tracer, sizes, variants)
         except PorosError as error:
             if sizes in corners:
                 raise _narrowed(broken, str(error).rpartition("; ")[0]) from error
             requirements.append(broken)
+            continue
+        variants, traces = _joined(variants, variant), traces + 1
+        if len(variants) > MAX_VARIANTS or traces > _MAX_TRACES:
+            raise _narrowed(broken, f"the model takes over {MAX_VARIANTS} forms within it")
     return Captured([_narrow(variant) for variant in variants], requirements)
+
+
+def _joined(variants: Sequence[Variant], new: Variant) -> list[Variant]:
+    for index, known in enumerate(variants):
+        if (both := merged(known, new)) is not None:
+            return [*variants[:index], both, *variants[index + 1 :]]
+    return [*variants, new]
 
 
 def _first_trace(tracer: Tracer, ranges: Ranges) -> Variant:
@@ -106,7 +117,7 @@ def _tighten(symbol: sympy.Symbol, variant: Variant) -> Range:
     guards = [guard for guard in variant.guards if guard.condition.free_symbols == {symbol}]
 
     def first_allowed(values: range) -> int:
-        allowed = (value for value in values[:_MAX_SCANNED] if all_hold(guards, {symbol: value}))
+        allowed = (n for n in values[:_MAX_SCANNED] if all(g.allows(symbol, n) for g in guards))
         return next(allowed, values[0])
 
     low, high = first_allowed(range(low, high + 1)), first_allowed(range(high, low - 1, -1))

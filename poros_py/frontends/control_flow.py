@@ -31,10 +31,12 @@ from poros_py.frontends.stand_ins import (
     unknown_size,
     with_sizes,
 )
+from poros_py.graph.origin import note_location
 from poros_py.graph.torch_private import (
     ValueRanges,
     is_recording,
     off_the_record,
+    on_traced_node,
     record_call,
     shape_env,
     trace_subgraph,
@@ -219,6 +221,7 @@ class _Trace:
         self.results: Values = ()
 
         def run(*_: Any) -> Values:
+            on_traced_node(note_location)
             self.results = tuple(block(*self.entering, *(inner.get(id(v), v) for v in operands)))
             return self.results
 

@@ -1,12 +1,14 @@
-"""Other spellings for the calls that export cannot trace, as they read values on the host."""
+"""Other spellings for the calls that export cannot trace, or would trace for one size alone."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from poros_py.graph.torch_private import is_recording
+from poros_py.graph.torch_private import for_real, is_recording, schema_of
 from poros_py.network.registry import decomposition_for
 
 
@@ -24,6 +26,56 @@ def _decomposed(op: Any) -> Callable[..., Any]:
     return call
 
 
+def _indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
+    """Export would take the count of a constant mask for a size that depends on data."""
+
+    def positions(part: Any) -> Sequence[Any]:
+        if type(part) is not torch.Tensor or part.dtype != torch.bool or not part.ndim:
+            return [part]
+        with for_real():
+            return part.nonzero(as_tuple=True)
+
+    parts = key if isinstance(key, tuple) else (key,)
+    plain = [each for part in parts for each in positions(part)]
+    if len(plain) == len(parts) and all(map(operator.is_, plain, parts)):
+        return x[key]
+    return x[tuple(plain)]
+
+
+def _pooling(pool: Callable[..., Any], op: Any, reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """A window's size must be a constant, so one that spans a varying axis becomes a reduction."""
+    arguments = schema_of(op).arguments[1:]
+    names, rank = [argument.name for argument in arguments], arguments[0].N
+
+    def call(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        window, padding, dilation = (
+            _each_axis(given.get(name, default), rank)
+            for name, default in (("kernel_size", 1), ("padding", 0), ("dilation", 1))
+        )
+        spanned = [
+            axis
+            for axis in range(-rank, 0)
+            if isinstance(window[axis], torch.SymInt)
+            and (window[axis], padding[axis], dilation[axis]) == (input.shape[axis], 0, 1)
+        ]
+        if not spanned or given.get("divisor_override") or given.get("return_indices"):
+            return pool(input, *args, **kwargs)
+        stride = _each_axis(given.get("stride") or window, rank)
+        for axis in spanned:
+            window[axis] = stride[axis] = 1
+        rest = {name: given[name] for name in names[2:] if name in given}
+        reduced = reduce(input, spanned, keepdim=True)
+        return reduced if len(spanned) == rank else op(reduced, window, stride, **rest)
+
+    return call
+
+
+def _each_axis(value: Any, rank: int) -> list[Any]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * rank if len(values) == 1 else values
+
+
 _REPLACEMENTS = {
     "masked_select": _masked_select,
     **{
@@ -36,6 +88,15 @@ _SPELLINGS = {
     for name, replacement in _REPLACEMENTS.items()
     for owner in (torch, torch.Tensor)
 }
+
+_SPELLINGS[torch.Tensor.__getitem__] = _indexed
+_SPELLINGS.update(
+    (spelling, _pooling(spelling, packet.default, reduce))
+    for kind, reduce in (("avg", torch.mean), ("max", torch.amax))
+    for name in (f"{kind}_pool{rank}d" for rank in (1, 2, 3))
+    for packet in [getattr(torch.ops.aten, name)]
+    for spelling in (getattr(F, name), getattr(torch, name, packet), packet, packet.default)
+)
 
 
 class Traceable(TorchFunctionMode):

@@ -173,7 +173,7 @@ class _Session:
 
     def call_model(self, model: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
         self._watch_sizes(tensors)
-        on_traced_node(_note_location)
+        on_traced_node(origin.note_location)
         args, kwargs = self._signature.arguments(tensors)
         with SymbolicLengths(), Traceable():
             paths, tree = pytree.tree_flatten_with_path(model(*args, **kwargs))
@@ -212,14 +212,9 @@ def _emptiness_guards(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Gu
     for dim, node in first_with.items():
         if bounds(dim, ranges)[0] <= 0:
             condition = sympy.Gt if evaluate(dim, sizes) else sympy.Le
-            yield Guard(condition(dim, 0), origin.origin_of(node).location, False)
-
-
-def _note_location(node: Node) -> None:
-    """Export keeps only the frames named `forward`, which would lose the lines of a function."""
-    custom = node.meta["custom"] = {**origin.current_marks(), **node.meta.get("custom", {})}
-    if origin.ANNOTATION not in custom and (line := origin.current_location()) != origin.UNKNOWN:
-        custom[origin.ANNOTATION] = (str(node.target), line, node.name)
+            yield Guard(
+                condition(dim, 0), origin.origin_of(node).location, False, on_emptiness=True
+            )
 
 
 def _origin(node: Node) -> origin.Origin:

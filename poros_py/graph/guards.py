@@ -1,5 +1,6 @@
 """Conditions on sizes under which a trace holds, and the search for sizes that break them."""
 
+import contextlib
 import functools
 import os
 import random
@@ -29,12 +30,24 @@ class Guard:
     location: str
     inside_op: bool
     """Asked by an op's own shape or stride logic, so that it cannot have chosen what was traced."""
+    on_emptiness: bool = False
+    unless: tuple[tuple["Guard", ...], ...] = ()
+    """The guards of other traces that came out the same. Where all of one's hold, so does this."""
 
     def holds(self, sizes: Sizes) -> bool:
-        try:
-            return bool(evaluator(self.condition)(sizes))
-        except ZeroDivisionError:
-            return False
+        with contextlib.suppress(ZeroDivisionError):
+            if evaluator(self.condition)(sizes):
+                return True
+        return any(all_hold(others, sizes) for others in self.unless)
+
+    def allows(self, symbol: sympy.Symbol, value: int) -> bool:
+        """Whether it may hold with this one size, for all that is known without the others."""
+        if self.condition.free_symbols != {symbol}:
+            return True
+        alone = Guard(self.condition, self.location, self.inside_op)
+        return alone.holds({symbol: value}) or any(
+            all(guard.allows(symbol, value) for guard in others) for others in self.unless
+        )
 
     @property
     def ties_two_sizes(self) -> bool:

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 from poros_py.errors import Unsupported
 from poros_py.graph.origin import Origin
 from poros_py.graph.symbols import Symbolic, plain
-from poros_py.graph.torch_private import storage_id
+from poros_py.graph.torch_private import assert_scalar, expression_as_made, storage_id
 from poros_py.graph.types import TensorType, add_constant
 
 aten = torch.ops.aten
@@ -54,6 +54,11 @@ class Importer:
                 values[node] = number
             elif node.op == "get_attr":
                 values[node] = self._attribute(getattr(traced, str(node.target)), graph)
+            elif node.target is assert_scalar:
+                # Export adds a twin, with a message of its own, ahead of the model's assertion.
+                users = node.all_input_nodes[0].users if node.all_input_nodes else ()
+                if not any(user.target is assert_scalar and user > node for user in users):
+                    self._as_traced(node, values, graph)
             elif node.target in _STRIDED:
                 values[node] = self._strided(node, values, owners, graph)
             elif node.op == "call_function" and node.target not in _TRACE_ONLY:
@@ -91,6 +96,23 @@ class Importer:
         node = graph.create_node("call_function", target, tuple(args), dict(kwargs), like.name)
         node.meta.update(type=type, origin=self._origin(like))
         return node
+
+    def _as_traced(self, node: Node, values: dict[Node, Any], graph: Graph) -> Any:
+        """An assertion and its operands, without what the trace has learnt from that assertion."""
+        if node in values and (isinstance(values[node], Node) or not self._rests_on_data(node)):
+            return values[node]
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda operand: self._as_traced(operand, values, graph)
+        )
+        return self._call(graph, node, node.target, args, kwargs, None)
+
+    def _rests_on_data(self, node: Node) -> bool:
+        example = node.meta.get("val")
+        if isinstance(example, SYMBOLIC_TYPES):
+            return not expression_as_made(example).free_symbols <= self._rename.keys() or any(
+                map(self._rests_on_data, node.all_input_nodes)
+            )
+        return isinstance(example, int) and any(map(self._rests_on_data, node.all_input_nodes))
 
     def _attribute(self, value: Any, graph: Graph) -> Node:
         if isinstance(value, torch.Tensor):

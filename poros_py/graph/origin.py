@@ -56,6 +56,13 @@ def current_location() -> str:
     return UNKNOWN
 
 
+def note_location(node: Node) -> None:
+    """Export keeps only the frames named `forward`, which would lose the lines of a function."""
+    custom = node.meta["custom"] = {**current_marks(), **node.meta.get("custom", {})}
+    if ANNOTATION not in custom and (line := current_location()) != UNKNOWN:
+        custom[ANNOTATION] = (str(node.target), line, node.name)
+
+
 def recorded_location(node: Node) -> str:
     """The line, or else the layer, that `torch.export` noted for a node."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")

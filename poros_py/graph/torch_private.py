@@ -77,6 +77,11 @@ def interval_of(expr: sympy.Expr, limits: Limits) -> tuple[Any, Any]:
     return bounds.lower, bounds.upper
 
 
+def expression_as_made(number: Any) -> sympy.Basic:
+    """Before the replacements that assertions have since taught the environment."""
+    return number.node._expr
+
+
 def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
 
@@ -177,9 +182,8 @@ def record_call(op: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -
     tracer: Any = mode.tracer
     for graph in (argument for argument in arguments if isinstance(argument, GraphModule)):
         tracer.root.register_module(tracer.get_fresh_qualname(f"{op.name()}_block_"), graph)
-    proxy = tracer.create_proxy(
-        "call_function", op, pytree.tree_map(tracer.unwrap_proxy, arguments), {}
-    )
+    arguments = pytree.tree_map(tracer.unwrap_proxy, arguments)
+    proxy = tracer.create_proxy("call_function", op, arguments, {})
     track_tensor_tree(results, proxy, constant=None, tracer=tracer)
 
 

@@ -28,6 +28,15 @@ from poros_py.lowering.folding import fold
 from poros_py.network.registry import converter_for
 from poros_py.network.translation import beyond_engines, why_not
 
+aten = torch.ops.aten
+
+_ON_NUMBERS = (
+    "aten::_assert",
+    "aten::sym_",
+    "aten::_local_scalar",
+    "aten::item",
+    "aten::is_nonzero",
+)
 MAX_DEPTH = 12
 ASKED_FOR = "torch_ops asks for it in PyTorch"
 
@@ -123,13 +132,12 @@ def _names(node: Node) -> list[str]:
 
 
 def _is_bookkeeping(node: Node) -> bool:
-    """Work for the host that is no fallback: control flow, assertions, and writing back state."""
-    if node.target in CONTROL_FLOW or (
-        node.target is torch.ops.aten.copy_.default and not node.users
-    ):
+    """Host work that is no fallback: control flow, its numbers and views, and writing state."""
+    if node.target in CONTROL_FLOW or (node.target is aten.copy_.default and not node.users):
         return True
     if isinstance(node.target, OpOverload):
-        return node.target.name().startswith(("aten::_assert", "aten::sym_", "aten::_local_scalar"))
+        is_row_in_turn = node.target is aten.select.int and isinstance(node.args[2], Node)
+        return is_row_in_turn or node.target.name().startswith(_ON_NUMBERS)
     return not tensor_types(node) and not isinstance(node.target, HigherOrderOperator)
 
 
@@ -154,20 +162,29 @@ def _blame(inner: Node, reason: str) -> str:
     return reason if reason.startswith("it needs ") else f"it needs {inner.target}, and {reason}"
 
 
+def _matched(node: Node, results: Any) -> list[tuple[Node, Any]]:
+    """Each tensor that is read from the node, with what is to stand for it."""
+    if not isinstance(type_of(node), list):
+        return [(node, results[0] if isinstance(results, list | tuple) else results)]
+    if isinstance(results, Node):
+        results = {user.args[1]: user for user in results.users}
+    return [pair for user in node.users for pair in _matched(user, results[user.args[1]])]
+
+
 def _substitute(node: Node, results: Any) -> None:
-    if isinstance(type_of(node), list):
-        if isinstance(results, Node):
-            results = {user.args[1]: user for user in results.users}
-        pairs = [(user, results[user.args[1]]) for user in node.users]
-    else:
-        pairs = [(node, results[0] if isinstance(results, list | tuple) else results)]
+    pairs = _matched(node, results)
     for old, new in pairs:
         if not isinstance(new, Node) or not _same_type(type_of(old), type_of(new)):
             raise Unsupported(f"its decomposition does not give {type_of(old)}")
     for old, new in pairs:
         old.replace_all_uses_with(new)
-        if old is not node:
-            node.graph.erase_node(old)
+    _erase_readers(node)
+
+
+def _erase_readers(node: Node) -> None:
+    for user in list(node.users):
+        _erase_readers(user)
+        node.graph.erase_node(user)
 
 
 def _same_type(old: TensorType, new: TensorType) -> bool:

@@ -76,4 +76,8 @@ def create_context(engine: Any) -> Any:
         return engine.create_execution_context(strategy)
     config = engine.create_runtime_config()
     config.set_execution_context_allocation_strategy(strategy)
+    # Kernels that are swapped in later, for one shape, would never have been verified.
+    config.dynamic_shapes_kernel_specialization_strategy = (
+        trt.DynamicShapesKernelSpecializationStrategy.NONE
+    )
     return engine.create_execution_context(config)

@@ -70,9 +70,7 @@ class Network(Definition):
         a, b = self.tensor(first), self.tensor(second)
         dtype = working = result_dtype(a, b)
         if operation in _COMPARISONS:
-            # An int32 tensor compares with any Python int; bools have no order in TensorRT.
-            too_wide = dtype == torch.int32 and not (_survives(a, dtype) and _survives(b, dtype))
-            working = torch.int64 if too_wide else torch.int32 if dtype == torch.bool else dtype
+            working = torch.int32 if dtype == torch.bool else dtype  # Bools have no order here.
             dtype = torch.bool
         elif dtype == torch.bool:
             operation = _ON_BOOLS.get(operation, operation)
@@ -85,6 +83,9 @@ class Network(Definition):
         shape = broadcast(a.shape, b.shape)
         if (folded := self._folded(operation.name, shape, a, b)) is not None:
             return folded.to(dtype)
+        if _decides(operation, a) or _decides(operation, b):
+            # TensorRT fails to build `x & False` and `x | True`.
+            return self.full(shape, operation == Elementwise.OR, torch.bool)
         produced = torch.bool if dtype == torch.bool else working
         result = self.add("elementwise", a, b, operation, shape=shape, dtype=produced)
         if loses_nan:
@@ -250,6 +251,13 @@ def _survives(x: Tensor, dtype: torch.dtype) -> bool:
     if x.dtype == dtype or x.ndim or x.dtype == torch.bool:
         return True
     return x.value is not None and x.value.to(dtype).item() == x.value.item()
+
+
+def _decides(operation: Any, x: Tensor) -> bool:
+    """Whether the result is the same whatever the other operand is."""
+    if operation not in (Elementwise.AND, Elementwise.OR) or x.value is None:
+        return False
+    return bool((x.value == (operation == Elementwise.OR)).all())
 
 
 def _may_be_nan(x: Tensor) -> bool:

@@ -74,10 +74,7 @@ class GpuEngine:
             if not all(context.set_input_shape(name, shape) for name, shape in named):
                 raise ValueError
             self._output_shapes = [tuple(context.get_tensor_shape(n)) for n in self._plan.outputs]
-        except (
-            ValueError,
-            RuntimeError,
-        ):  # Also the binding's answer for a shape that TensorRT cannot infer.
+        except (ValueError, RuntimeError):  # Also how a shape that cannot be inferred fails.
             raise PorosError(
                 f"an engine cannot run on shapes {[tuple(shape) for shape in shapes]} "
                 f"({LOGGER.take_errors()}); check that the source model can"

@@ -71,7 +71,7 @@ def test_pairs_of_special_values():
 
     def apply(x, y):
         signed = with_signs(
-            [x.atan2(y), x.pow(y), x.copysign(y.nan_to_num()), x.nextafter(y) * 2**99]
+            [x.atan2(y), x.pow(y), x.copysign(y.nan_to_num()), x.nextafter(y) * 2.0**99]
         )
         return {name: getattr(torch, name)(x, y) for name in names.split()}, signed
 

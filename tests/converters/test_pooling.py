@@ -97,7 +97,8 @@ def test_every_size_in_a_range(pools):
 def test_windows_that_follow_the_input():
     def pools(x):
         size = x.shape[2:]
-        return F.avg_pool2d(x, size), F.max_pool2d(x, size), F.adaptive_avg_pool2d(x, 3)
+        columns = F.max_pool2d(x, (size[0], 1), stride=(1, 2))
+        return F.avg_pool2d(x, size), F.max_pool2d(x, size), columns, F.adaptive_avg_pool2d(x, 3)
 
     check(pools, (Input(min=(1, 3, 1, 1), opt=(1, 3, 5, 6), max=(2, 3, 9, 12)),))
 

@@ -60,6 +60,11 @@ def test_a_given_state_without_a_batch():
     check(layer, (torch.randn(5, 3), (torch.randn(2, 2), torch.randn(2, 4))))
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_short_sequence_of_one_small_row(kind):
+    check(kind(3, 4).eval(), (torch.randn(8, 1, 3),))
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_halves(precision):
     check(nn.LSTM(3, 8, bidirectional=True).eval(), (torch.randn(40, 2, 3),), precision=precision)

@@ -141,3 +141,25 @@ def test_an_examples_values_reach_verification():
         "int64[1, 3]",
         "int64[4, 9]",
     ]
+
+
+def test_a_question_with_one_outcome_costs_no_engine():
+    def model(x):
+        return (x.contiguous() if x.shape[0] > 1 else x).sin() * x.shape[0]
+
+    assert len(check(model, (Input(min=(1, 3), max=(4, 3)),)).report.engines) == 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x + (1 if x.shape[0] > 2 else 2),
+        lambda x: x + torch.tensor([1.0, 2.0, 3.0 if x.shape[0] > 2 else 4.0]),
+        lambda x: x.sin() - x.cos() if x.shape[0] > 2 else x.cos() - x.sin(),
+        lambda x: x[:, 1:] * 2 if x.shape[0] > 2 else x[:, :2] * 2,
+    ],
+)
+def test_forms_that_differ_only_slightly_stay_apart(model):
+    compiled = check(model, (Input(min=(1, 3), max=(4, 3)),))
+    assert len(compiled.report.engines) == 2
+    assert_right_at(compiled, model, [(rows, 3) for rows in range(1, 5)])

@@ -186,3 +186,15 @@ def test_as_strided_sees_the_layout_that_pytorch_had():
         return y.as_strided((2, 2), (1, 3)), y[1:].as_strided((3,), (2,))
 
     check(model, (torch.randn(3, 4),))
+
+
+def test_a_check_on_data_is_made_on_every_call():
+    def model(x, count):
+        n = count.item()
+        torch._check(n == 3)
+        return x[:n] * 2
+
+    x = torch.randn(5)
+    compiled = poros.compile(model, (x, torch.tensor(3)))
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        compiled(x, torch.tensor(2))

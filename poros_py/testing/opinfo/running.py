@@ -11,8 +11,8 @@ import torch
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.request import Request
-from poros_py.graph.torch_private import pytree
-from poros_py.graph.types import dtype_name
+from poros_py.graph.torch_private import pytree, true_float32
+from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.options import Options, executor_device
 from poros_py.testing.checking import CheckFailed, beside_the_simulator
 from poros_py.testing.opinfo.cases import Case, cases_of, find_entry
@@ -156,15 +156,27 @@ def _differences(compilation: Compilation) -> Iterator[str]:
                 yield from found
             elif not trial.is_random:
                 pairs = zip(*map(pytree.tree_leaves, (actual, trial.expected)), strict=True)
-                for ours, theirs in pairs:
-                    yield from mismatches(ours, theirs, _tolerance(theirs))
+                for index, (ours, theirs) in enumerate(pairs):
+                    found = list(mismatches(ours, theirs, _tolerance(theirs)))
+                    if found and getattr(theirs, "dtype", None) in HALF_DTYPES:
+                        # Some of PyTorch's half kernels round at each step, and are the ones off.
+                        exact = _in_float32(compilation.request, trial.inputs)[index].to(ours.dtype)
+                        found = list(mismatches(ours, exact, _tolerance(exact))) and found
+                    yield from found
+
+
+def _in_float32(request: Request, inputs: Sequence[torch.Tensor]) -> list[Any]:
+    widened = [each.float() if each.dtype in HALF_DTYPES else each.clone() for each in inputs]
+    args, kwargs = request.signature.arguments(widened)
+    with torch.no_grad(), true_float32():
+        return pytree.tree_leaves(request.source.reference(*args, **kwargs))
 
 
 def _tolerance(expected: Any) -> Tolerance:
     """Elementwise, with a floor that grows with the largest magnitude only so far."""
     if not isinstance(expected, torch.Tensor) or not expected.numel():
         return Tolerance(rtol=1e-6)
-    if expected.dtype in (torch.float16, torch.bfloat16):
+    if expected.dtype in HALF_DTYPES:
         eps = torch.finfo(expected.dtype).eps
         return Tolerance(rtol=10 * eps, atol=eps, max_error=2 * eps)
     largest = float(expected.abs().nan_to_num(0, 0, 0).max()) if expected.is_floating_point() else 1
