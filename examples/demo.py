@@ -12,7 +12,7 @@ NAME = "timm/resnet18.a1_in1k"
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("poros_py").setLevel(logging.INFO)
+    logging.getLogger("poros_py").setLevel(logging.DEBUG)
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     print(f"Loading {NAME}", flush=True)

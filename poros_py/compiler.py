@@ -62,7 +62,7 @@ class Compilation:
         load_entry_points()
         self.request = request
         self.options = options
-        log.info("Capturing %s", request.source.name)
+        log.debug("Capturing %s", request.source.name)
         tracer = Tracer(request.source, request.signature, request.device)
         self.captured = capture(tracer, request.signature.ranges)
         states: dict[int, torch.Tensor] = {}

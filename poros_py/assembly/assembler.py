@@ -101,7 +101,7 @@ class Assembler:
         return Assembly(route, graph, overrides, scheduler.summaries)
 
     def _lower(self, overrides: Overrides) -> Graph:
-        log.info("Converting ops")
+        log.debug("Converting ops")
         graph, ranges = copy_graph(self.variant.graph), self.variant.ranges
         Selector(ranges, overrides.in_torch, self.options.torch_ops).run(graph)
         blocks = [node.meta["block"] for node in all_nodes(graph) if "block" in node.meta]
@@ -111,7 +111,7 @@ class Assembler:
         return graph
 
     def _build(self, part: Part) -> Engine:
-        log.info("Building an engine of %d ops", len(part.nodes))
+        log.debug("Building an engine of %d ops", len(part.nodes))
         options = self.options
         try:
             net = translate(part.nodes, part.outputs, self.variant.ranges, options.exact_float32)

@@ -60,7 +60,7 @@ class Scheduler:
         )
 
     def _schedule(self, graph: Graph) -> Schedule:
-        steps = []
+        steps: list[Step] = []
         for part in partition(graph, drop_tiny=self._options.fallback):
             steps += [self._engine_step(part)] if part.is_engine else map(self._step, part.nodes)
         inputs = tuple(node.name for node in graph.find_nodes(op="placeholder"))

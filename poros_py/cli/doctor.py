@@ -74,7 +74,7 @@ def _examine() -> Iterator[Finding]:
     yield Finding("poros_py", "ok", _installed("poros_py") or "not installed; run from its folder")
     yield Finding("Python", "ok", f"{platform.python_version()} on {platform.platform()}")
     yield _paddle()
-    log.info("Importing PyTorch")
+    log.debug("Importing PyTorch")
     try:
         torch = importlib.import_module("torch")
     except Exception as error:  # A broken install raises ImportError, OSError, ValueError and more.
@@ -84,7 +84,7 @@ def _examine() -> Iterator[Finding]:
         return
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     yield _release("PyTorch", "torch", torch.__version__, f"{torch.__version__} with {build}")
-    log.info("Importing TensorRT")
+    log.debug("Importing TensorRT")
     try:
         from poros_py.network.binding import IS_RTX, trt
     except PorosError as error:

@@ -47,7 +47,7 @@ class Named:
 
 
 def find_model(word: str) -> Named:
-    log.info("Loading %s", word)
+    log.debug("Loading %s", word)
     in_python = _IN_PYTHON.fullmatch(word)
     if in_python and not os.path.exists(word):
         return _from_python(word, *in_python.groups())

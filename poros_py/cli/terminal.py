@@ -67,7 +67,7 @@ def working(as_json: bool) -> Iterator[None]:
 
 
 def import_torch() -> None:
-    log.info("Importing PyTorch")
+    log.debug("Importing PyTorch")
     try:
         import torch  # noqa: F401
     except (ImportError, OSError) as error:
@@ -80,7 +80,7 @@ def import_torch() -> None:
 def _progress() -> Iterator[None]:
     handler, level, propagate = _Stages(), log.level, log.propagate
     log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG)
     log.propagate = False  # A model's file may set up logging, which would repeat each line.
     try:
         with handler.spinner if handler.console.is_interactive else contextlib.nullcontext():
@@ -102,7 +102,7 @@ class _Stages(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if record.levelno > logging.INFO:
+        if record.levelno > logging.DEBUG:
             self.console.print(Text(message))
         elif self.console.is_interactive:
             self.spinner.update(Text(message))

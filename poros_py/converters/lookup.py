@@ -125,7 +125,8 @@ def embedding_renorm(
 def nonzero_static(x: torch.Tensor, *, size: int, fill_value: int = -1) -> torch.Tensor:
     counts = (x != 0).flatten().cumsum(0)
     flat = torch.searchsorted(counts, torch.arange(size), right=True)
-    coordinates, rest = [], flat
+    coordinates: list[torch.Tensor] = []
+    rest = flat
     for length in reversed(x.shape):
         coordinates.insert(0, rest % length)
         rest = rest // length

@@ -169,7 +169,7 @@ def _pooled(
     ]
     # The layer needs a batch axis and at least two spatial ones.
     ones, zeros = ([1], [0]) if len(axes) == 1 else ([], [])
-    leading = [*[1] * (2 - len(outer)), *outer, *ones]
+    leading: list[Size | int] = [*[1] * (2 - len(outer)), *outer, *ones]
     result = net.add(
         "pooling_nd",
         x.reshape([*leading, *sizes]),

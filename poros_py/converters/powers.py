@@ -12,6 +12,7 @@ from poros_py.network import Elementwise, Network, Reduction, Tensor, converter
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _MOST_MULTIPLICATIONS = 8
+_RADIX, _PLACES = 32, 4
 
 
 @converter(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow.default)
@@ -69,12 +70,20 @@ def float_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """A hexadecimal digit at a time. Squaring for each bit keeps TensorRT's builder for hours."""
-    net, places = base.net, torch.iinfo(base.dtype).bits // 4
-    counts = net.arange(16, base.dtype)
-    product, factor, rest = net.constant(1, base.dtype), base.unsqueeze(-1), exponent.unsqueeze(-1)
-    for _ in range(places):
-        digit, rest = rest - rest // 16 * 16, rest // 16
-        product = product * net.reduce(Reduction.PROD, net.where(counts < digit, factor, 1), -1)
-        factor = net.reduce(Reduction.PROD, factor.expand(factor.shape_with(-1, 16)), -1, True)
+    """In few steps, since on small tensors TensorRT's builder takes time exponential in them."""
+    net, counts = base.net, base.net.arange(_RADIX, base.dtype)
+
+    def to_the(x: Tensor, digit: Tensor) -> Tensor:
+        factors = net.where(counts < digit.unsqueeze(-1), x.unsqueeze(-1), 1)
+        return net.reduce(Reduction.PROD, factors, -1)
+
+    product, factor = net.constant(1, base.dtype), base
+    for place in range(_PLACES):
+        shifted = exponent // _RADIX**place
+        product = product * to_the(factor, shifted - shifted // _RADIX * _RADIX)
+        factor = to_the(factor, net.constant(_RADIX, base.dtype))
+    # An odd base is by now 1 plus a multiple of 2**22, whose cube wraps to 0. An even one is 0.
+    rest, excess = exponent // _RADIX**_PLACES, factor - 1
+    binomial = 1 + rest * excess + rest * (rest - 1) * excess * (excess // 2)
+    product = product * net.where(factor.eq(0) & (rest > 0), 0, binomial)
     return net.where((exponent < 0) & ~(base.eq(1) | base.eq(-1)), 0, product)

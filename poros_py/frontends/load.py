@@ -76,7 +76,7 @@ def _load_file(path: Path) -> Source:
 
 
 def _declared(arguments: Any) -> Sequence[DeclaredInput]:
-    declared = []
+    declared: list[DeclaredInput] = []
     for leaf in pytree.tree_leaves(arguments):
         name = f"input{len(declared)}"
         if isinstance(leaf, torch.Tensor):

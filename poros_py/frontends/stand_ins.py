@@ -60,7 +60,7 @@ def narrow(size: Size, bounds: ValueRanges[Any]) -> None:
 
 
 def unknown_size(bounds: ValueRanges[Any]) -> torch.SymInt:
-    size = shape_env().create_unbacked_symint()
+    size: torch.SymInt = shape_env().create_unbacked_symint()
     narrow(size, bounds)
     return size
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -31,7 +32,7 @@ def preserved(model: torch.nn.Module, written: Iterable[torch.Tensor] = ()) -> I
             tensor.detach().copy_(value)
 
 
-def _differs(now: dict[object, object], before: dict[object, object]) -> bool:
+def _differs(now: Any, before: Any) -> bool:
     return now.keys() != before.keys() or any(now[key] is not before[key] for key in now)
 
 

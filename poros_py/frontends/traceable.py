@@ -76,14 +76,14 @@ def _each_axis(value: Any, rank: int) -> list[Any]:
     return values * rank if len(values) == 1 else values
 
 
-_REPLACEMENTS = {
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "masked_select": _masked_select,
     **{
         name: _decomposed(getattr(torch.ops.aten, name).default)
         for name in ("cov", "corrcoef", "quantile", "nanquantile")
     },
 }
-_SPELLINGS = {
+_SPELLINGS: dict[Any, Callable[..., Any]] = {
     getattr(owner, name): replacement
     for name, replacement in _REPLACEMENTS.items()
     for owner in (torch, torch.Tensor)

@@ -6,13 +6,13 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 
 from poros_py.graph.torch_private import interval_of
 
-Dim = int | sympy.Expr
+Dim: TypeAlias = int | sympy.Expr
 Sizes = Mapping[sympy.Symbol, int]
 """The value of every symbol in one call."""
 

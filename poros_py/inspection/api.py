@@ -111,7 +111,7 @@ def _examine(request: Request, precision: str, executor: str) -> tuple[Inspectio
     compilation = Compilation(request, options)
     sizes, variants = corner(request.signature.ranges, "opt"), compilation.captured.variants
     index = next((i for i, each in enumerate(variants) if all_hold(each.guards, sizes)), 0)
-    log.info("Running %s", request.source.name)
+    log.debug("Running %s", request.source.name)
     trial = Trial(request, variants[index], sizes)
     assembly = compilation.assemblies[index]
     inspection = Inspection(

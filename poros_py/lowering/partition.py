@@ -58,8 +58,8 @@ def _stages(graph: Graph) -> list[Part]:
             stage[node] = max(stage[node], latest - latest % 2)
     members = defaultdict(list)
     for node in nodes:
-        source = node.args[0] if node.target is operator.getitem else node
-        members[stage[source] if place_of(node) is Place.ENGINE else stage[node]].append(node)  # type: ignore[index]
+        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        members[stage[source] if place_of(node) is Place.ENGINE else stage[node]].append(node)
     return [Part(members[number], number % 2 == 0) for number in sorted(members)]
 
 

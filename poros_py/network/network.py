@@ -99,9 +99,9 @@ class Network(Definition):
         produced = torch.bool if operation.name in ("ISNAN", "ISINF") else x.dtype
         return self.add("unary", x, operation, shape=x.shape, dtype=produced)
 
-    def activation(self, x: Tensor, kind: Any, **parameters: float) -> Tensor:
+    def activation(self, x: Tensor, kind: Any, **parameters: Any) -> Tensor:
         """`parameters` are TensorRT's `alpha` and `beta`."""
-        return self.add("activation", x, kind, shape=x.shape, inputs=None, **parameters)
+        return self.add("activation", x, kind, shape=x.shape, **parameters)
 
     def where(self, condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
         a, b = self.tensor(then), self.tensor(otherwise)

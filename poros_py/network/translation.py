@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from poros_py.errors import Unsupported, first_line
 from poros_py.graph.symbols import Ranges, bounds
@@ -84,8 +84,7 @@ def translate(
     values = _operands(net, nodes)
     for node in nodes:
         if node.target is operator.getitem:
-            results, index = map_arg(node.args, values.__getitem__)  # type: ignore[misc]
-            values[node] = results[index]
+            values[node] = values[node.all_input_nodes[0]][node.args[1]]
         else:
             values[node] = _convert(net, node, values)
     for node in outputs:

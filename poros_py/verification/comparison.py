@@ -1,6 +1,7 @@
 """The one comparison of results: structure, shape, dtype, NaN positions and values."""
 
 import math
+from collections import namedtuple
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +53,7 @@ def _outline(tree: Any) -> Any:
     """The structure, less what tells one named tuple class from its namesake."""
     if tree.is_leaf():
         return None
-    is_tuple = tree.type is pytree.namedtuple or issubclass(tree.type, tuple)
+    is_tuple = tree.type is namedtuple or issubclass(tree.type, tuple)
     return ("tuple" if is_tuple else (tree.type, tree.context)), list(
         map(_outline, tree.children())
     )
@@ -71,8 +72,8 @@ def _difference(actual: Any, expected: Any, tolerance: Tolerance) -> str | None:
         if type(actual) is not type(expected):
             return f"is a {type(actual).__name__}, not a {type(expected).__name__}"
         if isinstance(expected, float):
-            as_tensors = (torch.tensor(each, dtype=torch.float64) for each in (actual, expected))
-            return _difference(*as_tensors, tolerance)  # type: ignore[call-arg]
+            actual, expected = torch.tensor([actual, expected], dtype=torch.float64)
+            return _difference(actual, expected, tolerance)
         return None if actual == expected else f"is {actual!r}, not {expected!r}"
     if actual.shape != expected.shape:
         return f"has shape {tuple(actual.shape)}, not {tuple(expected.shape)}"

@@ -29,10 +29,10 @@ def sample_inputs(signature: Signature, given: Sequence[Any], sizes: Sizes) -> l
     for type, spec in zip(signature.inputs.values(), given, strict=True):
         example = spec.example if isinstance(spec, Input) else spec
         shape = type.shape_at(sizes)
-        is_blank = example is None or example.is_meta
-        samples.append(
-            _random(type.dtype, shape, generator) if is_blank else _tiled(example, shape)
-        )
+        if example is None or example.is_meta:
+            samples.append(_random(type.dtype, shape, generator))
+        else:
+            samples.append(_tiled(example, shape))
     return samples
 
 

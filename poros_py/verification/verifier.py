@@ -61,7 +61,7 @@ class Verifier:
             trial, mismatch = next(((t, m) for t, m in failures if m), (None, None))
             if trial is None:
                 break
-            log.info("The results differ; looking for the op at fault")
+            log.debug("The results differ; looking for the op at fault")
             culprit = self._first_to_diverge(assembly, trial)
             finding = f"at inputs ({describe(trial.inputs)}), {mismatch}"
             if culprit is None:
@@ -82,7 +82,7 @@ class Verifier:
         return assembly
 
     def _mismatch(self, assembly: Assembly, trial: Trial) -> str | None:
-        log.info("Comparing with the source at %s", describe(trial.inputs))
+        log.debug("Comparing with the source at %s", describe(trial.inputs))
         try:
             actual = trial.actual(assembly.route, self._assembler.states.values())
         except torch.OutOfMemoryError:

@@ -99,6 +99,12 @@ def test_integer_powers_are_exact():
     check(lambda x, y: (x**y, x**39, 3 ** y.abs(), x.int() ** y.int()), (base, exponent))
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (5, 5)])
+def test_integer_powers_wrap_as_pytorchs_do(shape):
+    base, exponent = torch.randint(-9, 9, shape) | 1, torch.randint(2**62, shape)
+    check(lambda x, y: (x**y, (x + 1) ** y, x ** (y >> 41)), (base, exponent))
+
+
 def divisions(x, y):
     return x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from poros_py.errors import PorosError
 from poros_py.frontends.source import DeclaredInput
@@ -45,7 +46,7 @@ def run_layer(layer: Any, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
     arguments = [paddle.from_dlpack(x.cpu().contiguous().clone()) for x in inputs]
     with _evaluating(layer), paddle.no_grad():
         results = paddle.utils.flatten(layer(*(x.to(paddle.get_device()) for x in arguments)))
-    outputs = tuple(torch.from_dlpack(y.detach().cpu()).clone() for y in results if y is not None)
+    outputs = tuple(from_dlpack(y.detach().cpu()).clone() for y in results if y is not None)
     return outputs[0] if len(outputs) == 1 else outputs
 
 

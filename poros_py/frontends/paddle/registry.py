@@ -77,7 +77,7 @@ class Fold(Rule):
     """A rule for when every operand is known. Those that steer it must be constants."""
 
     def convert(self, value: Value, annotation: Any, device: torch.device) -> Any:
-        parts = value if isinstance(value, list) else [value]
+        parts: list[Any] = value if isinstance(value, list) else [value]
         if not all(isinstance(part, Known) for part in parts):
             raise NotFoldable
         if annotation in (Known, list[Known]):

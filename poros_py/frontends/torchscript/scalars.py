@@ -77,7 +77,7 @@ def _range_length(start: Size, stop: Size, step: Size) -> Any:
 def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def run(*values: Any) -> Any:
         if len(values) == 2 and isinstance(values[0], list):
-            return {torch.sym_min: min, torch.sym_max: max}[pick](values)  # type: ignore[index]
+            return {torch.sym_min: min, torch.sym_max: max}[pick](values)
         return functools.reduce(pick, leaves_of(values))
 
     return run
@@ -93,7 +93,8 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    return a % b if isinstance(a, Size) and isinstance(b, Size) else a - b * math.floor(a / b)
+    are_whole = isinstance(a, Size) and isinstance(b, Size)
+    return a % b if are_whole else a - b * math.floor(a / b)
 
 
 def _exclusive_or(a: Any, b: Any) -> Any:

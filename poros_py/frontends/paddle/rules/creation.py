@@ -1,6 +1,7 @@
 """Constants, sizes, copies and lists."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +62,8 @@ def full_with_tensor(
     is_small = all(map(is_number, shape)) and math.prod(shape) <= MAX_KNOWN_ELEMENTS
     if is_small and (is_number(value) or dtype in (torch.int32, torch.int64)):
         return Known.of([value] * math.prod(shape), shape, dtype)
-    return torch.full(shape, in_dtype(value, dtype), dtype=dtype, device=device)
+    number: Any = in_dtype(value, dtype)
+    return torch.full(shape, number, dtype=dtype, device=device)
 
 
 @paddle_rule("full")
@@ -95,8 +97,9 @@ def full_batch_size_like(
 def arange(
     start: Scalar, end: Scalar, step: Scalar, *, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    if not any(isinstance(bound, Tensor) for bound in (start, end, step)):
-        return torch.arange(start, end, step, dtype=dtype, device=device)
+    bounds: tuple[Any, Any, Any] = (start, end, step)
+    if not any(isinstance(bound, Tensor) for bound in bounds):
+        return torch.arange(*bounds, dtype=dtype, device=device)
     count = as_int(torch.as_tensor((end - start) / step).ceil().clamp(min=0))
     return (torch.arange(count, device=device) * step + start).to(dtype)
 
@@ -107,7 +110,8 @@ def linspace(
 ) -> Tensor:
     steps = torch.arange(count, dtype=torch.promote_types(dtype, torch.float32), device=device)
     start, stop = in_dtype(start, dtype), in_dtype(stop, dtype)
-    return (steps * (stop - start) / torch.sym_max(count - 1, 1) + start).to(dtype)
+    gaps: int = torch.sym_max(count - 1, 1)
+    return (steps * (stop - start) / gaps + start).to(dtype)
 
 
 @paddle_rule("eye")

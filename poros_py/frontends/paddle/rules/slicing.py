@@ -31,7 +31,7 @@ class _Cut(NamedTuple):
             abs(self.step),
         )
 
-    def index(self, x: Tensor) -> Tensor:
+    def position(self, x: Tensor) -> Tensor:
         """For a position held in a tensor, which need not be read to be used."""
         start = torch.as_tensor(self.start).to(torch.int64).reshape(1)
         return torch.where(start < 0, start + x.shape[self.axis], start)
@@ -42,12 +42,12 @@ class _Cut(NamedTuple):
             part: Tensor = torch.ops.aten.slice(x, self.axis, *self.bounds())
             return part
         if isinstance(self.start, Tensor):
-            return x.index_select(self.axis, self.index(x)).squeeze(self.axis)
+            return x.index_select(self.axis, self.position(x)).squeeze(self.axis)
         return x.select(self.axis, self.start)
 
     def write(self, x: Tensor, part: Tensor) -> Tensor:
         if self.is_dropped and isinstance(self.start, Tensor):
-            return x.index_copy(self.axis, self.index(x), part.unsqueeze(self.axis))
+            return x.index_copy(self.axis, self.position(x), part.unsqueeze(self.axis))
         if self.is_dropped:
             return x.select_scatter(part, self.axis, as_int(self.start))
         if self.step < 0:
