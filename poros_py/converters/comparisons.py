@@ -26,8 +26,10 @@ _RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def _register_relation(name: str, relation: Callable[[Tensor, Tensor], Tensor]) -> None:
     @converter(getattr(aten, name).Tensor, getattr(aten, name).Scalar, getattr(prims, name).default)
     def compare(net: Network, x: Tensor, y: Tensor) -> Tensor:
-        if result_dtype(x, y) == torch.uint8:  # TensorRT only stores it.
-            x, y = (each.to(torch.uint8).widened() for each in (x, y))
+        dtype = result_dtype(x, y)
+        x, y = x.to(dtype), y.to(dtype)  # A number that does not fit wraps, as in PyTorch.
+        if dtype == torch.uint8:  # TensorRT only stores it.
+            x, y = x.widened(), y.widened()
         return relation(x, y)
 
 

@@ -23,11 +23,9 @@ def matmul(net: Network, a: Tensor, b: Tensor) -> Tensor:
 
 @converter(aten.linear.default)
 def linear(net: Network, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.ndim == 1 and x.dtype.is_floating_point:
-        # TensorRT fails to build the products of one vector with operands of two ranks.
-        product = (x.widened() * weight).sum(-1)
-        return product if bias is None else product + bias
-    product = matrix_product(net, x.with_rank(2), weight.with_rank(2), transpose_b=True)
+    # TensorRT fails to build the products of one vector with operands of two ranks.
+    rows = x.reshape([-1, x.shape[-1]]) if weight.ndim == 1 else x.with_rank(2)
+    product = matrix_product(net, rows, weight.with_rank(2), transpose_b=True)
     product = product.reshape([*x.shape[:-1], *weight.shape[:-1]])
     return product if bias is None else product + bias
 

@@ -1,6 +1,6 @@
 """Copies a graph that PyTorch traced into ours, which has no fake tensors and no size nodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -17,6 +17,7 @@ from poros_py.graph.types import TensorType, add_constant
 aten = torch.ops.aten
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NUMBERS = (*SYMBOLIC_TYPES, int, float)
 
 # An engine's results are contiguous whatever PyTorch's were, so no op may rely on a layout.
 _LAYOUT_FREE = {
@@ -45,7 +46,7 @@ class Importer:
         """Adds the nodes at the graph's insertion point, and returns what they yield."""
         values = dict(zip(traced.graph.find_nodes(op="placeholder"), operands, strict=True))
         owners: dict[int, Node] = {}
-        for node in traced.graph.nodes:
+        for node in _own_assertions_first(traced.graph):
             if isinstance(example := node.meta.get("val"), torch.Tensor):
                 if example.layout != torch.strided:
                     raise Unsupported(f"{node.target} makes a sparse tensor; keep tensors dense")
@@ -55,10 +56,7 @@ class Importer:
             elif node.op == "get_attr":
                 values[node] = self._attribute(getattr(traced, str(node.target)), graph)
             elif node.target is assert_scalar:
-                # Export adds a twin, with a message of its own, ahead of the model's assertion.
-                users = node.all_input_nodes[0].users if node.all_input_nodes else ()
-                if not any(user.target is assert_scalar and user > node for user in users):
-                    self._as_traced(node, values, graph)
+                self._as_traced(node, values, graph)
             elif node.target in _STRIDED:
                 values[node] = self._strided(node, values, owners, graph)
             elif node.op == "call_function" and node.target not in _TRACE_ONLY:
@@ -155,6 +153,19 @@ class Importer:
         if offset is None:
             rest = [*rest[:-1], map_aggregate(source.meta["val"].storage_offset(), self._number)]
         return self._call(graph, node, node.target, (dense, *rest), {}, self.type(node.meta["val"]))
+
+
+def _own_assertions_first(graph: Graph) -> Iterator[Node]:
+    """Export puts a twin, with a message that says little, ahead of each of the model's own."""
+    twins: list[Node] = []
+    for node in graph.nodes:
+        if node.target is assert_scalar and str(node.args[1]).startswith("Runtime assertion"):
+            twins.append(node)
+            continue
+        if node.target is not assert_scalar and not isinstance(node.meta.get("val"), _NUMBERS):
+            yield from twins
+            twins = []
+        yield node
 
 
 def _hint(size: Any) -> int:

@@ -99,7 +99,8 @@ def evaluator(expr: Any) -> Callable[[Sizes], Any]:
 def evaluate(expr: Any, sizes: Sizes) -> Any:
     value = evaluator(expr)(sizes)
     # SymPy may spread a division over the terms of a whole number: n/2 + n*n/2.
-    return round(value) if type(value) is float and getattr(expr, "is_integer", False) else value
+    is_whole = isinstance(expr, sympy.Expr) and expr.is_integer
+    return round(value) if type(value) is float and is_whole else value
 
 
 def corner(ranges: Ranges, which: str) -> dict[sympy.Symbol, int]:

@@ -70,7 +70,9 @@ class Network(Definition):
         a, b = self.tensor(first), self.tensor(second)
         dtype = working = result_dtype(a, b)
         if operation in _COMPARISONS:
-            working = torch.int32 if dtype == torch.bool else dtype  # Bools have no order here.
+            # An int32 tensor compares with any Python int; bools have no order in TensorRT.
+            too_wide = dtype == torch.int32 and not (_survives(a, dtype) and _survives(b, dtype))
+            working = torch.int64 if too_wide else torch.int32 if dtype == torch.bool else dtype
             dtype = torch.bool
         elif dtype == torch.bool:
             operation = _ON_BOOLS.get(operation, operation)
@@ -130,6 +132,8 @@ class Network(Definition):
             return self.reduce(operation, x.to(torch.int32), axes, keepdim).to(torch.bool)
         kept = [(1 if axis in axes else size) for axis, size in enumerate(x.shape)]
         shape = [size for axis, size in enumerate(kept) if keepdim or axis not in axes]
+        if x.value is not None and operation == Reduction.PROD and len(axes) == 1:
+            return self.constant(x.value.prod(axes[0], keepdim, dtype=x.dtype))
         return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:

@@ -116,7 +116,8 @@ def test_integer_division_is_exact():
 
 
 def test_float_remainders_are_exact():
-    values = torch.cat([SPECIAL, torch.tensor([0.1, -0.3, 1e-20, 16777215, 1e10, -3e38])])
+    # PyTorch's CPU kernel gives NaN where the quotient overflows, so none does.
+    values = torch.cat([SPECIAL, torch.tensor([0.1, -0.3, 1e-20, 16777215, 1e10, -3e17])])
     check(lambda x, y: (x % y, x.fmod(y), x % 2, x.fmod(-4)), all_pairs(values), atol=0)
 
 

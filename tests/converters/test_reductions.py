@@ -24,7 +24,9 @@ def extremes(x):
 
 
 def sums(x):
-    moments = x.mean(-1), x.var(-1, correction=0), torch.std_mean(x, 0, correction=0)
+    # Beside an infinity, whether PyTorch's `std_mean` gives a NaN mean depends on the order.
+    finite = x.masked_fill(x.isinf(), 1.0)
+    moments = x.mean(-1), x.var(-1, correction=0), x.std(0), torch.std_mean(finite, 0, correction=0)
     norms = [torch.linalg.vector_norm(x, order, -1) for order in (0, 1, 2, 3.5, -1, INF, -INF)]
     running = x.cumsum(-1), x.cumprod(0), x.logcumsumexp(-1)
     return x.sum(), x.nansum(-1), x.prod(-1), x.logsumexp(-1), moments, norms, running

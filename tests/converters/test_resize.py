@@ -116,7 +116,8 @@ def test_antialiased(x):
             for options in (
                 {"size": (7, 20)},
                 {"scale_factor": 0.4},
-                {"size": (9, 1), "align_corners": True},
+                # With one column instead, PyTorch's CPU kernel repeats the first row.
+                {"size": (1, 9), "align_corners": True},
             )
         ]
 

@@ -153,7 +153,7 @@ def test_a_question_with_one_outcome_costs_no_engine():
 @pytest.mark.parametrize(
     "model",
     [
-        lambda x: x + (1 if x.shape[0] > 2 else 2),
+        lambda x: x + (0.3 if x.shape[0] > 2 else 0.4),
         lambda x: x + torch.tensor([1.0, 2.0, 3.0 if x.shape[0] > 2 else 4.0]),
         lambda x: x.sin() - x.cos() if x.shape[0] > 2 else x.cos() - x.sin(),
         lambda x: x[:, 1:] * 2 if x.shape[0] > 2 else x[:, :2] * 2,
