@@ -13,7 +13,7 @@ help:
 	@echo "make test-all  run every test"
 	@echo "make test-gpu  run every test on real engines; fails without a GPU"
 	@echo "make lint      check style, types and the direction of imports"
-	@echo "make docs      write the generated pages again"
+	@echo "make docs      write the page that compares Paddle with PyTorch again"
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py

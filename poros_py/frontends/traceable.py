@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from poros_py.graph.torch_private import for_real, is_recording, schema_of
+from poros_py.graph.torch_private import for_real, is_recording, pytree, schema_of
 from poros_py.network.registry import decomposition_for
 
 
@@ -40,6 +40,20 @@ def _indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
     if len(plain) == len(parts) and all(map(operator.is_, plain, parts)):
         return x[key]
     return x[tuple(plain)]
+
+
+def _from_front(norm: Callable[..., Any]) -> Callable[..., Any]:
+    """Export keeps an axis of size 1 that a norm removes, if it is counted from the end."""
+
+    def call(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        def counted(dim: Any) -> Any:
+            return pytree.tree_map_only(int, lambda n: n + input.ndim * (n < 0), dim)
+
+        if "dim" in kwargs:
+            kwargs["dim"] = counted(kwargs["dim"])
+        return norm(input, *args[:1], *counted(args[1:2]), *args[2:], **kwargs)
+
+    return call
 
 
 def _pooling(pool: Callable[..., Any], op: Any, reduce: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,6 +105,13 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 
 _SPELLINGS[torch.Tensor.__getitem__] = _indexed
 _SPELLINGS.update(
+    (norm, _from_front(norm))
+    for norm in (
+        *(torch.norm, torch.Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm),
+        *(torch.ops.aten.linalg_norm.default, torch.ops.aten.linalg_vector_norm.default),
+    )
+)
+_SPELLINGS.update(
     (spelling, _pooling(spelling, packet.default, reduce))
     for kind, reduce in (("avg", torch.mean), ("max", torch.amax))
     for name in (f"{kind}_pool{rank}d" for rank in (1, 2, 3))
@@ -110,5 +131,5 @@ class Traceable(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        is_replaced = func in _SPELLINGS and "out" not in kwargs and is_recording()
+        is_replaced = func in _SPELLINGS and args and "out" not in kwargs and is_recording()
         return (_SPELLINGS[func] if is_replaced else func)(*args, **kwargs)

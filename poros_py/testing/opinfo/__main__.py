@@ -1,7 +1,5 @@
 """Runs OpInfo entries and counts their verdicts."""
 
-import dataclasses
-import json
 import multiprocessing
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,7 +12,7 @@ import typer
 from poros_py.errors import PorosError
 from poros_py.graph.types import dtype_name
 from poros_py.testing.opinfo.cases import entry_names
-from poros_py.testing.opinfo.running import Outcome, Verdict, run_entry
+from poros_py.testing.opinfo.running import Outcome, Verdict, run_entry, suite_options
 
 DTYPES = ("float32", "float16", "int64", "bool")
 SECONDS_PER_ENTRY = 600
@@ -47,9 +45,8 @@ def main(
             reasons = "".join(f"\n    {reason[:600]}" for reason in outcome.reasons[:3])
             print(f"{outcome.entry} ({run}): {outcome.verdict}{reasons}", flush=True)
         if results is not None:
-            record = {**dataclasses.asdict(outcome), "verdict": str(outcome.verdict)}
             with results.open("a", encoding="utf-8") as file:
-                print(json.dumps(record), file=file)
+                print(outcome.to_json(), file=file)
     for run, verdicts in counts.items():
         print(f"{run}: " + ", ".join(f"{verdicts[each]} {each}" for each in sorted(verdicts)))
     raise typer.Exit(any(max(verdicts) >= Verdict.RAISES for verdicts in counts.values()))
@@ -66,7 +63,10 @@ def _outcomes(tasks: Sequence[Any], jobs: int) -> Iterator[Outcome]:
                 yield result.get(SECONDS_PER_ENTRY)
             except (multiprocessing.TimeoutError, RuntimeError) as error:
                 reason = f"its process failed or hung: {error!r}"
-                yield Outcome(entry, dtype_name(dtype), dynamic, 0, Verdict.RAISES, [reason])
+                executor = suite_options().executor
+                yield Outcome(
+                    entry, dtype_name(dtype), dynamic, executor, 0, Verdict.RAISES, [reason]
+                )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Compiles an entry's samples and says how each fared."""
 
 import enum
+import json
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -47,10 +48,14 @@ class Outcome:
     entry: str
     dtype: str
     dynamic: bool
+    executor: str
     samples: int = 0
     verdict: Verdict = Verdict.NO_SAMPLES
     reasons: list[str] = field(default_factory=list)
     """Of the samples with that verdict."""
+
+    def to_json(self) -> str:
+        return json.dumps({**asdict(self), "verdict": str(self.verdict)})
 
 
 def check_opinfo(
@@ -71,16 +76,20 @@ def check_opinfo(
         raise CheckFailed("\n".join([f"{outcome.entry}: {outcome.verdict}", *outcome.reasons]))
 
 
+def suite_options() -> Options:
+    return Options(None, True, frozenset(), executor_device("auto", torch.device("cpu")), True)
+
+
 def run_entry(entry: Any, dtype: torch.dtype, dynamic: bool, samples: int | None) -> Outcome:
     entry = find_entry(entry) if isinstance(entry, str) else entry
-    device = executor_device("auto", torch.device("cpu"))
-    outcome = Outcome(entry.full_name, dtype_name(dtype), dynamic)
+    options = suite_options()
+    outcome = Outcome(entry.full_name, dtype_name(dtype), dynamic, options.executor)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = cases_of(entry, dtype, device.type, samples)
+        cases = cases_of(entry, dtype, options.device.type, samples)
         cases = [case for case in cases if case.run(case.tensors) is not None]
         outcome.samples = len(cases)
-        for verdict, reasons in _verdicts(cases, dynamic, device):
+        for verdict, reasons in _verdicts(cases, dynamic, options):
             if verdict > outcome.verdict:
                 outcome.verdict, outcome.reasons = verdict, []
             if verdict == outcome.verdict:
@@ -89,7 +98,7 @@ def run_entry(entry: Any, dtype: torch.dtype, dynamic: bool, samples: int | None
 
 
 def _verdicts(
-    cases: Sequence[Case], dynamic: bool, device: torch.device
+    cases: Sequence[Case], dynamic: bool, options: Options
 ) -> Iterator[tuple[Verdict, list[str]]]:
     """Samples share a compilation for speed, and are tried alone if it is not plainly right."""
     size = 1 if dynamic else SAMPLES_PER_ENGINE
@@ -97,9 +106,9 @@ def _verdicts(
         alike = [case for case in cases if _has_empty_tensor(case) == empty]
         for start in range(0, len(alike), size):
             batch = alike[start : start + size]
-            judged = [_judge(batch, dynamic, device)]
+            judged = [_judge(batch, dynamic, options)]
             if judged[0][0] > Verdict.FALLS_BACK and len(batch) > 1:
-                alone = [_judge([case], dynamic, device) for case in batch]
+                alone = [_judge([case], dynamic, options) for case in batch]
                 wrong_together = judged[0][0] is Verdict.WRONG > max(alone)[0]
                 judged = judged if wrong_together else alone
             for verdict, reasons in judged:
@@ -115,7 +124,7 @@ def _has_empty_tensor(case: Case) -> bool:
     return any(isinstance(leaf, torch.Tensor) and not leaf.numel() for leaf in leaves)
 
 
-def _judge(cases: Sequence[Case], dynamic: bool, device: torch.device) -> tuple[Verdict, list[str]]:
+def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verdict, list[str]]:
     def samples(*inputs: Sequence[torch.Tensor]) -> list[Any]:
         return [_settled(case, each, case(*each)) for case, each in zip(cases, inputs, strict=True)]
 
@@ -123,7 +132,7 @@ def _judge(cases: Sequence[Case], dynamic: bool, device: torch.device) -> tuple[
     inputs = tuple(case.ranged() if dynamic else case.tensors for case in cases)
     try:
         request = Request.of(samples, inputs, None)
-        compilation = Compilation(request, Options(None, True, frozenset(), device, True))
+        compilation = Compilation(request, options)
         differences = list(_differences(compilation))
     except CheckFailed as error:
         return Verdict.WRONG, [f"{label}: {error}"]
