@@ -93,7 +93,7 @@ def _cause(outcome):
         reason = "its range cannot be served whole" if is_range else "PyTorch cannot export it"
     elif verdict == "falls back":
         # Less the ops' names, sizes and TensorRT's own words, so that like reasons meet.
-        reason = re.sub(r"^\S+: (it needs \S+ and )?|(?<=build it|s context):.*", "", reason)
+        reason = re.sub(r"^\S+: (it needs \S+ and )?", "", reason).split(": ")[0]
         reason = re.sub(r"(?<=holds only where).*", " the sizes meet a condition", reason)
     return f"{verdict.capitalize()}: {reason}".replace("|", "\\|")
 

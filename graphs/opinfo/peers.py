@@ -33,7 +33,7 @@ PEERS_OPS = _NAMES.split()
 
 _RANDOM = "An engine cannot draw from PyTorch's random stream, so its result would not be PyTorch's"
 LEFT_OUT = {
-    "nonzero": "Its size depends on values, and TensorRT-RTX 1.6 fails to build its `NonZero` layer",
+    "nonzero": "Its size depends on values, and TensorRT-RTX 1.6 fails to build `NonZero`",
     "rand": _RANDOM,
     "randn": _RANDOM,
     "randperm": _RANDOM,

@@ -17,6 +17,11 @@ def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return torch.masked_select(*torch.broadcast_tensors(input, mask))
 
 
+def _shape_as_tensor(x: torch.Tensor) -> torch.Tensor:
+    sizes = [torch.scalar_tensor(size, dtype=torch.int64) for size in x.shape]
+    return torch.stack(sizes) if sizes else torch.empty(0, dtype=torch.int64)
+
+
 def _decomposed(op: Any) -> Callable[..., Any]:
     def call(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         definition = decomposition_for(op)
@@ -90,6 +95,7 @@ def _each_axis(value: Any, rank: int) -> list[Any]:
     return values * rank if len(values) == 1 else values
 
 
+_SHAPE = torch.ops.aten._shape_as_tensor
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "masked_select": _masked_select,
     **{
@@ -104,6 +110,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 }
 
 _SPELLINGS[torch.Tensor.__getitem__] = _indexed
+_SPELLINGS.update(dict.fromkeys((torch._shape_as_tensor, _SHAPE, _SHAPE.default), _shape_as_tensor))
 _SPELLINGS.update(
     (norm, _from_front(norm))
     for norm in (

@@ -33,6 +33,8 @@ def _out_of_place(op: OpOverload) -> Any:
     name = schema.name.removeprefix("aten::")
     if not name.endswith("_") or torch.Tag.nondeterministic_seeded in op.tags:
         return None
+    if name in ("resize_", "resize_as_"):
+        return None  # It reads the storage, whose layout only this trace knows.
     packet = getattr(torch.ops.aten, name.removesuffix("_"), None)
     twin = getattr(packet, schema.overload_name or "default", None)
     if twin is None or _parameters(twin) != _parameters(op):

@@ -51,6 +51,7 @@ class Definition:
         """The dtype and shape of each result of the op being converted; None if it is unused."""
         self.node_name = "network"
         self._checked = checked
+        self._names: dict[sympy.Expr, str] = {}
         self._self = cast("Network", self)
         self.sizes = SizeLayers(self._self)
 
@@ -68,6 +69,9 @@ class Definition:
         raw = self.raw.add_input(f"input{len(self.inputs)}", trt_dtype(type.dtype), dims)
         if raw is None:
             raise Unsupported(f"TensorRT refuses an input of {type}: {LOGGER.take_errors()}")
+        for axis, dim in enumerate(type.shape):
+            if not isinstance(dim, int):  # Else TensorRT allows for either broadcasting the other.
+                raw.set_dimension_name(axis, self._names.setdefault(dim, f"n{len(self._names)}"))
         self.inputs.append(self.describe(type, raw))
         self.sizes.learn(self.inputs[-1])
         return self.inputs[-1]

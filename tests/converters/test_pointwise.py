@@ -182,3 +182,8 @@ def test_integer_linspace_falls_back():
 
     (fallback,) = poros.compile(space, (torch.tensor([1.0, 9.0]),)).report.fallbacks
     assert "float64" in fallback.reason
+
+
+def test_remainders_build_quickly_where_sizes_start_at_one():
+    rows = poros.Input(min=(2, 1), max=(5, 9), names={0: "rows", 1: "columns"})
+    check(lambda x, y: (x % y, x[1:] % y[:-1], x[1:].flatten() // y[:-1].T.flatten()), (rows, rows))

@@ -24,7 +24,7 @@ WITHOUT_A_CONVERTER = {
     "mul_": lambda x: x.sin().mul_(x),
     "relu6_": lambda x: aten.relu6_(x * 9),
     "relu_": lambda x: x.sin().relu_(),
-    "resize_": lambda x: x.sin().resize_(2),
+    "resize_": lambda x: x.T.sin().resize_(2),
     "sigmoid_": lambda x: x.sin().sigmoid_(),
     "sub_": lambda x: x.sin().sub_(x),
     "sym_numel": lambda x: x * aten.sym_numel(x),
@@ -44,4 +44,5 @@ def test_every_op_is_accounted_for():
 
 @pytest.mark.parametrize("op", WITHOUT_A_CONVERTER)
 def test_it_converts(op):
-    check(WITHOUT_A_CONVERTER[op], (poros.Input(min=(1, 3), max=(4, 3)),))
+    fewest = 4 if op == "resize_" else 1  # PyTorch cannot export it with a size that varies.
+    check(WITHOUT_A_CONVERTER[op], (poros.Input(min=(fewest, 3), max=(4, 3)),))
