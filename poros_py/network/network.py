@@ -233,6 +233,8 @@ class Network(Definition):
         """A product of matrices, each of rank 2 or more, whose leading axes broadcast."""
         if not a.dtype.is_floating_point:
             raise Unsupported(f"TensorRT does not multiply matrices of {dtype_name(a.dtype)}")
+        if a.shape[-1].is_always(0):
+            raise Unsupported("an operand is empty")
         a, b = self.aligned(a, b)
         columns = b.shape[-2] if transpose_b else b.shape[-1]
         shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns]

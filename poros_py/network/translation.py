@@ -34,6 +34,8 @@ def why_not(node: Node, ranges: Ranges) -> str | None:
         return reason
     if converter_for(node.target) is None:
         return "it has no converter"
+    if all(0 in each.shape and not each.is_static for each in _used_results(node)):
+        return "its result is empty"
     try:
         net = Network(ranges, exact_float32=False, checked=True)
         _convert(net, node, _operands(net, [node]))

@@ -90,3 +90,9 @@ def test_composites_over_varying_sizes():
         )
 
     check(composites, (Input(min=(1, 1, 4), max=(3, 30, 4)),))
+
+
+def test_a_sum_of_no_terms():
+    a, b = Input(min=(1, 0), max=(5, 0)), Input(min=(0, 1), max=(0, 4))
+    product = poros.compile(torch.mm, (a, b))(torch.empty(2, 0), torch.empty(0, 3))
+    assert product.equal(torch.zeros(2, 3))

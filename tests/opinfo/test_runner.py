@@ -57,3 +57,13 @@ def test_the_command_writes_what_the_page_is_made_from(tmp_path, capsys):
 def test_the_page_lists_the_entries_that_are_expected_to_convert():
     section = PAGE.read_text("utf-8").split("## Entries that convert")[1].split("\n## ")[0]
     assert set(section.split("`")[1::2]) == set(entry_names()) - set(EXPECTED)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_error_is_not_blamed_on_pytorch_where_it_exports(dynamic, monkeypatch):
+    def refuse(*_):
+        raise poros.PorosError("no")
+
+    monkeypatch.setattr("poros_py.testing.opinfo.running.Compilation", refuse)
+    with pytest.raises(AssertionError, match="add: raises"):
+        check_opinfo("add", dynamic=dynamic, samples=2)

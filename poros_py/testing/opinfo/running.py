@@ -12,6 +12,7 @@ import torch
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.request import Request
+from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import pytree, true_float32
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.options import Options, executor_device
@@ -23,6 +24,7 @@ from poros_py.verification.verifier import ANY_VALUES
 
 SAMPLES_PER_ENGINE = 10
 
+_WIDER = {**dict.fromkeys(HALF_DTYPES, torch.float32), torch.float32: torch.float64}
 _RANKING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
 
 
@@ -138,7 +140,7 @@ def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verd
         return Verdict.WRONG, [f"{label}: {error}"]
     except Exception as error:
         is_clear = isinstance(error, PorosError) and (
-            "cannot be served whole" in str(error) or not _pytorch_exports(samples, cases)
+            "cannot be served whole" in str(error) or not _pytorch_exports(samples, inputs)
         )
         verdict = Verdict.REFUSED if is_clear else Verdict.RAISES
         return verdict, [f"{label}: {type(error).__name__}: {first_line(error)}"]
@@ -167,15 +169,16 @@ def _differences(compilation: Compilation) -> Iterator[str]:
                 pairs = zip(*map(pytree.tree_leaves, (actual, trial.expected)), strict=True)
                 for index, (ours, theirs) in enumerate(pairs):
                     found = list(mismatches(ours, theirs, _tolerance(theirs)))
-                    if found and getattr(theirs, "dtype", None) in HALF_DTYPES:
-                        # Some of PyTorch's half kernels round at each step, and are the ones off.
-                        exact = _in_float32(compilation.request, trial.inputs)[index].to(ours.dtype)
+                    if found and getattr(theirs, "dtype", None) in _WIDER:
+                        # It may be PyTorch's own rounding that is off, as in its half kernels.
+                        exact = _in_wider_floats(compilation.request, trial.inputs)[index]
+                        exact = exact.to(theirs.dtype)
                         found = list(mismatches(ours, exact, _tolerance(exact))) and found
                     yield from found
 
 
-def _in_float32(request: Request, inputs: Sequence[torch.Tensor]) -> list[Any]:
-    widened = [each.float() if each.dtype in HALF_DTYPES else each.clone() for each in inputs]
+def _in_wider_floats(request: Request, inputs: Sequence[torch.Tensor]) -> list[Any]:
+    widened = [each.to(_WIDER.get(each.dtype, each.dtype), copy=True) for each in inputs]
     args, kwargs = request.signature.arguments(widened)
     with torch.no_grad(), true_float32():
         return pytree.tree_leaves(request.source.reference(*args, **kwargs))
@@ -213,13 +216,19 @@ def _settled(case: Case, inputs: Sequence[torch.Tensor], result: Any) -> Any:
     return pointed if name == "argsort" else (result[0], pointed)
 
 
-def _pytorch_exports(function: Any, cases: Sequence[Case]) -> bool:
+def _pytorch_exports(function: Any, inputs: Any) -> bool:
     class Samples(torch.nn.Module):
         def forward(self, *inputs: Any) -> Any:
             return function(*inputs)
 
+    def varying(given: Any) -> dict[int, Any]:
+        ends = zip(given.min, given.max, strict=True) if isinstance(given, Input) else ()
+        return {axis: torch.export.Dim.AUTO for axis, (low, high) in enumerate(ends) if low < high}
+
+    examples = pytree.tree_map_only(Input, lambda given: given.example, inputs)
+    shapes = {"inputs": pytree.tree_map(varying, inputs)}
     try:
-        torch.export.export(Samples(), tuple(case.tensors for case in cases), strict=False)
+        torch.export.export(Samples(), examples, dynamic_shapes=shapes, strict=False)
     except Exception:
         return False
     return True
