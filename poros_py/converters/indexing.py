@@ -33,6 +33,16 @@ def gather(net: Network, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor
     return gather_elements(x.with_rank(1), dim, index.with_rank(1)).reshape(index.shape)
 
 
+@converter(aten.take_along_dim.default)
+def take_along_dim(net: Network, x: Tensor, index: Tensor, dim: int | None) -> Tensor:
+    """Along an axis, PyTorch's kernel wraps every index; its decomposition does not."""
+    if dim is None:
+        return net.gather(x.flatten(), 0, index.flatten())
+    size, result = x.shape[dim], net.result
+    wrapped = (index - index // size * size).expand(result.shape)
+    return gather_elements(x.expand(result.shape_with(dim, size)), dim, wrapped)
+
+
 def gather_elements(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`torch.gather`, whose index may be smaller than `x` along any axis."""
     x = leading_part(x, index.shape_with(dim, x.shape[dim]))

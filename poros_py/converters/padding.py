@@ -2,7 +2,7 @@
 
 import torch
 
-from poros_py.network import Network, Size, Tensor, converter, trt
+from poros_py.network import Network, Size, Tensor, Unsupported, converter, trt
 
 aten = torch.ops.aten
 
@@ -33,6 +33,8 @@ def replicate(net: Network, x: Tensor, amounts: list[Size]) -> Tensor:
 def circular(net: Network, x: Tensor, amounts: list[Size]) -> Tensor:
     # Unlike the other modes, this one reads only what the cropping leaves.
     cropped = net.pad(x, *_sides([amount.at_most(0) for amount in amounts]))
+    if any(size.min < 1 for size in cropped.shape):
+        raise Unsupported("its cropping can leave nothing to repeat")
     grown = _sides([amount.at_least(0) for amount in amounts])
     return net.pad(cropped, *grown, trt.SampleMode.WRAP)
 

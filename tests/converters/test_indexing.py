@@ -61,3 +61,8 @@ def test_masks_that_are_constants():
 def test_a_computed_mask_falls_back():
     (fallback,) = poros.compile(lambda x: x[x < 0.5], (torch.randn(10),)).report.fallbacks
     assert "depends on a tensor's values" in fallback.reason
+
+
+def test_take_along_dim_counts_from_the_end_and_broadcasts():
+    x, index = poros.Input(min=(1, 4), max=(5, 4)), torch.tensor([[-1, 0, -4, 3, -2]])
+    check(lambda x, index: x.take_along_dim(index, 1), (x, index), atol=0)
