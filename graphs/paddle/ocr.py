@@ -16,7 +16,8 @@ MODELS = {
     "rec": (ocr.RECOGNISER, ranged((1, 1, 2), 3, 48, (48, 320, 392))),
     "cls": (
         "models/ch_ppocr_mobile_v2_cls_infer/inference.pdmodel",
-        ranged((1, 2, 4), 3, (32, 48, 64), (96, 192, 256)),
+        # At a height of 32 its last pooling overhangs, which takes a second engine.
+        ranged((1, 2, 4), 3, (40, 48, 64), (96, 192, 256)),
     ),
 }
 

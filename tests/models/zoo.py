@@ -11,6 +11,8 @@ def calibrated(model, *inputs):
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.train().momentum = 1.0
+            # Centred on a ReLU's kink, each layer amplifies rounding errors, PyTorch's own too.
+            nn.init.uniform_(module.bias, 0.5, 1.5)
         if getattr(module, "layer_scale", None) is not None:
             nn.init.constant_(module.layer_scale, 0.3)
     with torch.no_grad():

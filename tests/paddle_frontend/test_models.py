@@ -9,6 +9,7 @@ from examples import ocr as example
 from graphs.paddle import ocr, vision
 from graphs.paddle.samples import ranged
 from poros_py.testing.paddle import assert_matches_paddle
+from poros_py.verification.comparison import errors
 
 QUICK_FAMILIES = ("LeNet", "squeezenet1_1")
 
@@ -19,23 +20,32 @@ def one_engine(model, shapes):
     return compiled
 
 
+def worst_errors(compiled, recording):
+    """The largest error over the largest magnitude, and the relative L2 error."""
+    ours = [compiled(*run.inputs) for run in recording.runs]
+    return errors(ours, [list(run.outputs.values()) for run in recording.runs])
+
+
 def slow_except(quick, names):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("name", slow_except(["rec"], ["rec", "cls"]))
-def test_ocr_model(name):
+def test_ocr_model(name, record_property):
     recording = ocr.record_model(name)
-    assert_matches_paddle(one_engine(recording.model, ocr.MODELS[name][1]), recording, atol=1e-4)
+    compiled = one_engine(recording.model, ocr.MODELS[name][1])
+    record_property("float32", worst_errors(compiled, recording))
+    assert_matches_paddle(compiled, recording, atol=1e-4)
 
 
 @pytest.mark.slow
-def test_ocr_detector():
+def test_ocr_detector(record_property):
     recording = ocr.record_model("det")
     compiled = one_engine(recording.model, ocr.MODELS["det"][1])
     # At the edges of text, Paddle's float32 result is itself up to 2e-4 from its float64 one.
-    assert_matches_paddle(compiled, ocr.record_in_float64("det"), atol=1e-4)
-    assert_matches_paddle(compiled, recording, relative_l2=1e-4)
+    for name, oracle in {"float32": recording, "float64": ocr.record_in_float64("det")}.items():
+        record_property(name, worst_errors(compiled, oracle))
+        assert_matches_paddle(compiled, oracle, relative_l2=1e-4, max_error=1e-3)
 
 
 @pytest.mark.slow
@@ -49,11 +59,12 @@ def test_the_example_reads_rendered_text(precision):
 
 
 @pytest.mark.parametrize("name", slow_except(QUICK_FAMILIES, vision.FAMILIES))
-def test_vision_family(name, tmp_path):
+def test_vision_family(name, tmp_path, record_property):
     recording = vision.record_family(name, tmp_path)
     size, channels = vision.FAMILIES[name]
     for scores in recording.runs[-1].outputs.values():
         # The result must depend on the image by far more than the tolerance.
         assert torch.dist(*scores, float("inf")) > 1e-2 * scores.abs().max()
     compiled = one_engine(recording.model, ranged((1, 2, 2), channels, size, size))
+    record_property("float32", worst_errors(compiled, recording))
     assert_matches_paddle(compiled, recording, max_error=1e-4)
