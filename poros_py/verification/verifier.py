@@ -23,6 +23,7 @@ from poros_py.verification.samples import describe
 from poros_py.verification.trial import Trial
 
 MAX_REPAIRS = 8
+SINGLE_REPAIRS = 2
 
 TOLERANCES = {
     "exact": Tolerance(),
@@ -78,6 +79,8 @@ class Verifier:
                     "keep it in PyTorch with torch_ops, or use a higher precision"
                 )
             repaired = self._repair(assembly.overrides, culprit, overflows, str(mismatch))
+            if repairs >= SINGLE_REPAIRS and not overflows:
+                repaired = self._widened_from(repaired, culprit)
             assembly = self._assembler.assemble(repaired)
         return assembly
 
@@ -146,3 +149,12 @@ class Verifier:
         without = {other: why for other, why in overrides.in_float32.items() if other != key}
         overrides = dataclasses.replace(overrides, in_float32=without)
         return overrides.with_torch([key], f"in an engine it is the first to diverge: {mismatch}")
+
+    def _widened_from(self, overrides: Overrides, culprit: Node) -> Overrides:
+        """Where rounding errors add up over many ops, no few of them are to blame."""
+        key, precision = culprit.meta["key"], self._assembler.options.precision
+        if key not in overrides.in_float32:
+            return overrides
+        later = range(key, len(self._assembler.nodes))
+        reason = f"in {precision}, rounding errors have added up by here"
+        return overrides.with_float32(dict.fromkeys(later, reason))

@@ -90,3 +90,14 @@ def test_samples_that_the_model_refuses():
     spec = poros.Input(min=(1, 3, 3), max=(2, 3, 3))
     with pytest.raises(poros.PorosError, match=r"itself fails.*example="):
         poros.compile(torch.linalg.cholesky, (spec,))
+
+
+def test_rounding_errors_that_add_up_move_the_rest_to_float32():
+    layers = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(12)))
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+    compiled = poros.compile(
+        lambda x: (layers(x) * 500).sin(), (torch.randn(8, 32),), precision="fp16"
+    )
+    assert not compiled.report.fallbacks
+    assert "added up" in compiled.report.kept_in_float32[-1].reason
