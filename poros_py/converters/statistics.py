@@ -145,9 +145,11 @@ def counts_between(
     volumes = x.new_ones(())
     for axis, edges in enumerate(bins):
         values = points[:, axis].reshape([-1] + [1] * (axis + 1))
-        is_last = torch.arange(edges.shape[0] - 1) == edges.shape[0] - 2
-        below_top = (values < edges[1:]) | (is_last & (values == edges[1:]))
-        shares = torch.where((values >= edges[:-1]) & below_top, shares[..., None], 0)
+        count = edges.shape[0] - 1
+        # By search, as in PyTorch, which also takes edges that are out of order.
+        place = (torch.searchsorted(edges, values, right=True) - 1).clamp(max=count - 1)
+        inside = (values >= edges[0]) & (values <= edges[-1]) & (place == torch.arange(count))
+        shares = torch.where(inside, shares[..., None], 0)
         volumes = volumes[..., None] * (edges[1:] - edges[:-1])
     counts = shares.sum(0)
     return counts / counts.sum() / volumes if density else counts
