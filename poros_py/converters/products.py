@@ -60,7 +60,8 @@ def bilinear(net: Network, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | 
 @decomposition(aten.cdist.default, aten._cdist_forward.default)
 def cdist(a: torch.Tensor, b: torch.Tensor, p: float = 2.0, *_: Any) -> Any:
     """From the differences: the product that PyTorch may use loses half the digits near 0."""
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
+    differences = a.unsqueeze(-2) - b.unsqueeze(-3)
+    return torch.linalg.vector_norm(differences, p, dim=differences.ndim - 1)
 
 
 @decomposition(aten.pdist.default, aten._pdist_forward.default)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -167,7 +168,8 @@ def _matched(node: Node, results: Any) -> list[tuple[Node, Any]]:
     if not isinstance(type_of(node), list):
         return [(node, results[0] if isinstance(results, list | tuple) else results)]
     if isinstance(results, Node):
-        results = {user.args[1]: user for user in results.users}
+        readers = (user for user in results.users if user.target is operator.getitem)
+        results = defaultdict(lambda: None, {user.args[1]: user for user in readers})
     return [pair for user in node.users for pair in _matched(user, results[user.args[1]])]
 
 

@@ -99,3 +99,11 @@ def test_softmax_ranks_and_dtypes():
         return results, x.softmax(1, torch.float16), x.long().softmax(2, torch.float32)
 
     check(softmaxes, (Input(min=(1, 1, 1), max=(3, 4, 50)),))
+
+
+def test_layer_norm_of_no_rows():
+    def model(x, weight):
+        return torch.native_layer_norm(x, (1,), weight, weight, 1e-5)
+
+    inputs = torch.randn(0, 1), torch.ones(1)
+    assert [each.shape for each in poros.compile(model, inputs)(*inputs)] == [(0, 1)] * 3
