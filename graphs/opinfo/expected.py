@@ -1,5 +1,7 @@
 """The float32 entries that do not become engines whole, each with what its reason must say."""
 
+import torch
+
 from poros_py.testing.opinfo.running import Verdict
 
 _GROUPS = {
@@ -20,3 +22,5 @@ _GROUPS = {
     (Verdict.REFUSED, "cannot be captured"): "combinations narrow tensor_split",
 }
 EXPECTED = {entry: outcome for outcome, entries in _GROUPS.items() for entry in entries.split()}
+if torch.__version__ >= "2.14":
+    del EXPECTED["combinations"]  # Its export was mended.

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import poros_py as poros
 from poros_py import Input
 from poros_py.testing import check
 

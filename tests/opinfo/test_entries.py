@@ -12,6 +12,8 @@ from poros_py.testing.opinfo.running import Verdict, run_entry
 def test_entry(entry, poros_device, record_property):
     samples = 10 if poros_device == "cuda" or entry in EXPECTED else 3
     outcome = run_entry(entry, torch.float32, False, samples)
+    if outcome.verdict is Verdict.CONSTANT and samples < 10:  # Those few said nothing.
+        outcome = run_entry(entry, torch.float32, False, 10)
     record_property("outcome", outcome.to_json())
     verdict, reason = EXPECTED.get(entry, (Verdict.CONVERTS, ""))
     if not find_entry(entry).supports_dtype(torch.float32, poros_device):

@@ -56,7 +56,8 @@ def test_the_command_writes_what_the_page_is_made_from(tmp_path, capsys):
 
 def test_the_page_lists_the_entries_that_are_expected_to_convert():
     section = PAGE.read_text("utf-8").split("## Entries that convert")[1].split("\n## ")[0]
-    assert set(section.split("`")[1::2]) == set(entry_names()) - set(EXPECTED)
+    differing = set(section.split("`")[1::2]) ^ (set(entry_names()) - set(EXPECTED))
+    assert differing <= {"combinations"}  # It depends on PyTorch's version.
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -69,7 +69,10 @@ class Case:
         """
         tensors = [tensor.cpu() for tensor in self.tensors]
         least: dict[int, int] = {}
-        for size in sorted({size for tensor in tensors for size in tensor.shape if size > 1}):
+        sizes = {size for tensor in tensors for size in tensor.shape if size > 1}
+        if self.entry.full_name.endswith("pad.circular") and min(self.sample.args[0]) < 0:
+            sizes = set()  # Once all is cropped away, PyTorch pads with uninitialised memory.
+        for size in sorted(sizes):
             for low in sorted({1, (size + 1) // 2, size - 1}):
                 if self.run([_cropped(each, {**least, size: low}) for each in tensors]) is not None:
                     least[size] = low
