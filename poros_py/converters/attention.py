@@ -29,8 +29,9 @@ def attention(
         raise Unsupported("its dropout draws random numbers; is the model in eval()?")
     if scale is None:
         scale = 1 / net.tensor(query.shape[-1]).widened().sqrt()
-    # The query is scaled first, as the bare product may overflow a half.
-    scores = net.matmul(query * scale, _for_each_head(key, query), transpose_b=True)
+    # Scores are float32, as in PyTorch's kernels: in a half, large ones are too coarse.
+    keys = _for_each_head(key, query)
+    scores = net.matmul(query, keys, transpose_b=True, widened=True) * scale
     bias, is_masked = None, None
     if mask is not None:
         bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
@@ -39,9 +40,9 @@ def attention(
         bias = net.where(columns > rows.unsqueeze(1), -math.inf, 0.0 if bias is None else bias)
     if bias is not None:
         if mask is not None:
-            bias, is_masked = _without_masked_rows(net, bias.with_rank(2), scores.dtype)
+            bias, is_masked = _without_masked_rows(net, bias.with_rank(2))
         scores = scores + bias.to(scores.dtype)
-    result = net.matmul(net.softmax(scores, -1), _for_each_head(value, query))
+    result = net.matmul(net.softmax(scores, -1).to(value.dtype), _for_each_head(value, query))
     return result if is_masked is None else net.where(is_masked, 0.0, result)
 
 
@@ -111,14 +112,10 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
     return repeated.flatten(-4, -3)
 
 
-def _without_masked_rows(
-    net: Network, bias: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None]:
+def _without_masked_rows(net: Network, bias: Tensor) -> tuple[Tensor, Tensor | None]:
     """A bias whose softmax has no NaN, and the rows, if any, that are to be 0 for want of keys."""
     peak = bias.amax(-1, True) if bias.value is None else net.constant(bias.value.amax(-1, True))
     is_masked = peak.eq(-math.inf)
-    if dtype == torch.float16:
-        bias = bias - peak  # A row that is all near -65504 would overflow once scores are added.
     if is_masked.value is not None and not is_masked.value.any():
         return bias, None
     return net.where(is_masked, 0.0, bias), is_masked

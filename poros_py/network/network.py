@@ -229,8 +229,13 @@ class Network(Definition):
             inputs={0: self.sizes.vector([length]), 1: start, 2: step},
         ).to(dtype)
 
-    def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
-        """A product of matrices, each of rank 2 or more, whose leading axes broadcast."""
+    def matmul(
+        self, a: Tensor, b: Tensor, transpose_b: bool = False, widened: bool = False
+    ) -> Tensor:
+        """A product of matrices, each of rank 2 or more, whose leading axes broadcast.
+
+        With `widened`, a product of halves is float32.
+        """
         if not a.dtype.is_floating_point:
             raise Unsupported(f"TensorRT does not multiply matrices of {dtype_name(a.dtype)}")
         if a.shape[-1].is_always(0):
@@ -240,12 +245,13 @@ class Network(Definition):
         shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns]
         plain = trt.MatrixOperation.NONE
         second = trt.MatrixOperation.TRANSPOSE if transpose_b else plain
-        return exact_product(
-            lambda x, y: self.add("matrix_multiply", x, plain, y, second, shape=shape),
-            a,
-            b,
-            Summed(-1, -1 if transpose_b else -2),
-        )
+
+        def product(x: Tensor, y: Tensor) -> Tensor:
+            return self.add("matrix_multiply", x, plain, y, second, shape=shape)
+
+        if widened and a.dtype in HALF_DTYPES:
+            return product(a.widened(), b.widened())  # TF32 holds a half exactly.
+        return exact_product(product, a, b, Summed(-1, -1 if transpose_b else -2))
 
 
 def axes_mask(axes: Sequence[int]) -> int:
