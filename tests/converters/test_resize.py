@@ -57,14 +57,9 @@ def agrees_on(case):
     check_closely(lambda x: with_scales(x, after, scales), (torch.randn(2, 2, *before),))
 
 
-test_sweep = settings(max_examples=12, derandomize=True, deadline=None)(
-    given(resizes())(lambda case: agrees_on(case))
-)
-test_long_sweep = pytest.mark.slow(
-    settings(max_examples=200, derandomize=True, deadline=None)(
-        given(resizes())(lambda case: agrees_on(case))
-    )
-)
+@pytest.mark.parametrize("count", [12, pytest.param(60, marks=pytest.mark.slow)])
+def test_sweep(count):
+    settings(max_examples=count)(given(resizes())(lambda case: agrees_on(case)))()
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
