@@ -63,7 +63,7 @@ class Compilation:
         self.request = request
         self.options = options
         log.debug("Capturing %s", request.source.name)
-        tracer = Tracer(request.source, request.signature, request.device)
+        tracer = Tracer(request.source, request.signature, request.input_devices)
         self.captured = capture(tracer, request.signature.ranges)
         states: dict[int, torch.Tensor] = {}
         self.assemblers = [Assembler(each, options, states) for each in self.captured.variants]

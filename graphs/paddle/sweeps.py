@@ -1,5 +1,6 @@
 """Programs that try every combination of an op's settings, where Paddle has special cases."""
 
+from functools import partial
 from itertools import product
 
 from graphs.paddle.samples import Catalogue, normal, weight
@@ -29,13 +30,10 @@ def convolution(paddle, x):
     return outputs
 
 
-@CASES.case(normal(1, 1, 5, 6))
-def pooling(paddle, x):
+def pooling(paddle, x, k, s):
     outputs = {}
     kinds = (("max", True), ("avg", True), ("avg", False))
-    for k, s, padding, ceil, (kind, exclusive) in product(
-        (2, 3), (1, 2, 3), ([1, 1], *PADDINGS), (False, True), kinds
-    ):
+    for padding, ceil, (kind, exclusive) in product(([1, 1], *PADDINGS), (False, True), kinds):
         pads, algorithm = explicit(padding)
         name = f"{kind} k{k} s{s} {padding} ceil={ceil} exclusive={exclusive}"
         outputs[name] = pool(paddle, x, kind, k, s, pads, ceil, exclusive, algorithm)
@@ -45,6 +43,13 @@ def pooling(paddle, x):
                 paddle, small, kind, k, s, pads, ceil, exclusive, algorithm
             )
     return outputs
+
+
+# One program each, as TensorRT takes minutes to compile hundreds of poolings of one tensor.
+for _k, _s in product((2, 3), (1, 2, 3)):
+    _program = partial(pooling, k=_k, s=_s)
+    _program.__name__ = f"pooling_k{_k}_s{_s}"
+    CASES.case(normal(1, 1, 5, 6))(_program)
 
 
 @CASES.case(normal(1, 2, 4, 7))

@@ -74,8 +74,8 @@ def floor_divide(net: Network, x: Tensor, y: Tensor) -> Tensor:
     below = nearly_whole.floor()
     whole = below + (nearly_whole - below > 0.5).widened()
     quotient = x / y
-    zero = net.where(is_negative(quotient), -0.0, 0.0)
-    return net.where(y.eq(0), quotient, net.where(whole.eq(0), zero, whole))
+    signed = net.where(is_negative(quotient), -whole.abs(), whole.abs())  # For the sake of -0.0.
+    return net.where(y.eq(0), quotient, signed)
 
 
 @converter(aten.fmod.Tensor, aten.fmod.Scalar, prims.fmod.default)

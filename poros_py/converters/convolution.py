@@ -132,6 +132,9 @@ def _convolved(
             post_padding=after,
         )
 
+    if len(windows) == 3 and x.dtype == torch.float16:
+        # Its 3-D kernels add in float16. TF32 holds each operand exactly, and adds in float32.
+        return product(x.widened(), weight.widened()).reshape(shape)
     summed = Summed(1, 1, math.prod(taps)) if groups == 1 else None
     return exact_product(product, x, weight, summed).reshape(shape)
 

@@ -23,6 +23,13 @@ class Request:
     device: torch.device
     """Where the source model runs."""
 
+    @property
+    def input_devices(self) -> list[torch.device]:
+        """An example stays on the CPU if it was given there beside others on a GPU."""
+        examples = _examples(self.given)
+        is_placed = any(each is not None and each.is_cuda for each in examples)
+        return [each.device if is_placed and each is not None else self.device for each in examples]
+
     @staticmethod
     def of(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> "Request":
         if isinstance(inputs, torch.Tensor | Input):
@@ -38,10 +45,13 @@ class Request:
         args, kwargs = tuple(inputs or ()), dict(kwargs or {})
         signature = Signature(parameter_names(source), args, kwargs)
         given = signature.flatten(args, kwargs)
-        examples = [each.example if isinstance(each, Input) else each for each in given]
-        gpus = [each.device for each in examples if each is not None and each.is_cuda]
+        gpus = [each.device for each in _examples(given) if each is not None and each.is_cuda]
         device = device_of(source.traceable) or (gpus[0] if gpus else torch.device("cpu"))
         return Request(source, signature, given, device)
+
+
+def _examples(given: list[torch.Tensor | Input]) -> list[torch.Tensor | None]:
+    return [each.example if isinstance(each, Input) else each for each in given]
 
 
 def _fixed(declared: DeclaredInput) -> Input:

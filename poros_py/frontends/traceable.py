@@ -1,5 +1,6 @@
 """Other spellings for the calls that export cannot trace, or would trace for one size alone."""
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,16 @@ from poros_py.network.registry import decomposition_for
 def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Export bounds the result by the operand's size before it is broadcast."""
     return torch.masked_select(*torch.broadcast_tensors(input, mask))
+
+
+def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Indices in a tensor must be on the CPU, where a compiled model keeps no tensors."""
+    if args and isinstance(args[0], torch.Tensor) and args[0].ndim == 1:
+        ends = [0, *args[0].tolist(), None]
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+        pieces = itertools.pairwise(ends)
+        return tuple(torch.ops.aten.slice(input, dim, start, end) for start, end in pieces)
+    return torch.tensor_split(input, *args, **kwargs)
 
 
 def _shape_as_tensor(x: torch.Tensor) -> torch.Tensor:
@@ -98,6 +109,7 @@ def _each_axis(value: Any, rank: int) -> list[Any]:
 _SHAPE = torch.ops.aten._shape_as_tensor
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "masked_select": _masked_select,
+    "tensor_split": _tensor_split,
     **{
         name: _decomposed(getattr(torch.ops.aten, name).default)
         for name in ("cov", "corrcoef", "quantile", "nanquantile")

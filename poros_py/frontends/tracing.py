@@ -38,10 +38,12 @@ from poros_py.graph.variant import Variant
 class Tracer:
     """Traces one model. Its traces share one copy of the weights and of the state."""
 
-    def __init__(self, source: Source, signature: Signature, device: torch.device) -> None:
+    def __init__(
+        self, source: Source, signature: Signature, devices: Sequence[torch.device]
+    ) -> None:
         self._source = source
         self._signature = signature
-        self._device = device
+        self._devices = devices
         self._copies: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def trace(self, sizes: Sizes) -> Variant:
@@ -74,8 +76,8 @@ class Tracer:
     def _export(self, session: "_Session", sizes: Sizes) -> ExportedProgram:
         types = self._signature.inputs.values()
         examples = tuple(
-            torch.empty(each.shape_at(sizes), dtype=each.dtype, device=self._device)
-            for each in types
+            torch.empty(each.shape_at(sizes), dtype=each.dtype, device=device)
+            for each, device in zip(types, self._devices, strict=True)
         )
         varying = tuple(
             {axis: Dim.AUTO for axis, dim in enumerate(each.shape) if sizes.get(dim, 1) > 1}

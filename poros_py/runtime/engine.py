@@ -22,6 +22,7 @@ class Engine:
         self.observer: Observer | None = None
         """Is shown the inputs and outputs of each call."""
         self._carried: tuple[sympy.Symbol, ...] = tuple(net.sizes.carried)
+        self._dtypes = [x.dtype for x in net.inputs]
         self._device = device
         is_real = device.type == "cuda"
         simulated = keep_simulation or not is_real
@@ -35,7 +36,9 @@ class Engine:
             torch.empty(sizes[symbol], dtype=torch.bool, device=self._device)
             for symbol in self._carried
         ]
-        inputs = [*tensors, *carriers]
+        # A few of PyTorch's kernels give another dtype than they were traced with.
+        given = zip((*tensors, *carriers), self._dtypes, strict=True)
+        inputs = [x if x.dtype == dtype else x.to(dtype) for x, dtype in given]
         outputs: Sequence[torch.Tensor] = self._run(inputs)
         if self.observer is not None:
             self.observer(self, inputs, outputs)

@@ -60,7 +60,8 @@ class GpuEngine:
             context.set_device_memory(scratch.data_ptr(), self._scratch_bytes)
             names = (*self._plan.inputs, *self._plan.outputs)
             for name, tensor in zip(names, (*inputs, *outputs), strict=True):
-                context.set_tensor_address(name, tensor.data_ptr())
+                # An empty tensor has no address, and TensorRT insists on one.
+                context.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
             if not context.execute_async_v3(self._take_turn().cuda_stream):
                 raise BuildError(f"TensorRT fails to run it: {LOGGER.take_errors()}")
         return outputs

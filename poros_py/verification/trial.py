@@ -26,7 +26,8 @@ def trials_for(request: Request, variant: Variant) -> list["Trial"]:
 class Trial:
     def __init__(self, request: Request, variant: Variant, sizes: Sizes) -> None:
         source, signature, device = request.source, request.signature, request.device
-        self.inputs = [each.to(device) for each in sample_inputs(signature, request.given, sizes)]
+        samples = sample_inputs(signature, request.given, sizes)
+        self.inputs = list(map(torch.Tensor.to, samples, request.input_devices))
         self.sizes = sizes
         self.is_random = any(map(is_random, all_nodes(variant.graph)))
         self._device = device

@@ -58,8 +58,9 @@ def test_top_k(rig):
 
 def test_extreme_values(rig):
     x = torch.tensor([[nan, 1, 2], [1, 2, nan], [inf, 1, -inf], [-inf, -inf, -inf], [-inf, 0, 0]])
-    rig.expect("MAX", reduce(rig, "MAX", x, 0b10), [2, 2, inf, -inf, 0])
-    rig.expect("MIN", reduce(rig, "MIN", x, 0b10), [1, 1, -inf, -inf, -inf])
+    # An engine may keep a NaN that comes first, so converters rely on neither outcome.
+    rig.expect("MAX", reduce(rig, "MAX", x[1:], 0b10), [2, inf, -inf, 0])
+    rig.expect("MIN", reduce(rig, "MIN", x[1:], 0b10), [1, -inf, -inf, -inf])
     rig.expect(
         "softmax", rig.add("softmax", rig.input(x), axes=0b10), [[nan] * 3] * 4 + [[0, 0.5, 0.5]]
     )

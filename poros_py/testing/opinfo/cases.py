@@ -72,8 +72,10 @@ class Case:
         sizes = {size for tensor in tensors for size in tensor.shape if size > 1}
         if self.entry.full_name.endswith("pad.circular") and min(self.sample.args[0]) < 0:
             sizes = set()  # Once all is cropped away, PyTorch pads with uninitialised memory.
-        for size in sorted(sizes):
-            for low in sorted({1, (size + 1) // 2, size - 1}):
+        # A covariance of too few observations is a rounding error divided by 0.
+        fewest = 3 if self.entry.name in ("cov", "corrcoef") else 1
+        for size in sorted(size for size in sizes if size > fewest):
+            for low in sorted({max(fewest, low) for low in (1, (size + 1) // 2, size - 1)}):
                 if self.run([_cropped(each, {**least, size: low}) for each in tensors]) is not None:
                     least[size] = low
                     break

@@ -13,7 +13,7 @@ from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.request import Request
 from poros_py.graph.inputs import Input
-from poros_py.graph.torch_private import pytree, true_float32
+from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.options import Options, executor_device
 from poros_py.testing.checking import CheckFailed, beside_the_simulator
@@ -90,6 +90,8 @@ def run_entry(entry: Any, dtype: torch.dtype, dynamic: bool, samples: int | None
         warnings.simplefilter("ignore")
         cases = cases_of(entry, dtype, options.device.type, samples)
         cases = [case for case in cases if case.run(case.tensors) is not None]
+        if not dtype.is_floating_point and "mod" in entry.name:  # A GPU divides by 0 in silence.
+            cases = [c for c in cases if c.run([x.cpu() for x in c.tensors]) is not None]
         outcome.samples = len(cases)
         for verdict, reasons in _verdicts(cases, dynamic, options):
             if verdict > outcome.verdict:
@@ -140,7 +142,9 @@ def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verd
         return Verdict.WRONG, [f"{label}: {error}"]
     except Exception as error:
         is_clear = isinstance(error, PorosError) and (
-            "cannot be served whole" in str(error) or not _pytorch_exports(samples, inputs)
+            "cannot be served whole" in str(error)
+            or "itself fails on sample inputs" in str(error)
+            or not _pytorch_exports(samples, inputs)
         )
         verdict = Verdict.REFUSED if is_clear else Verdict.RAISES
         return verdict, [f"{label}: {type(error).__name__}: {first_line(error)}"]
@@ -169,18 +173,18 @@ def _differences(compilation: Compilation) -> Iterator[str]:
                 pairs = zip(*map(pytree.tree_leaves, (actual, trial.expected)), strict=True)
                 for index, (ours, theirs) in enumerate(pairs):
                     found = list(mismatches(ours, theirs, _tolerance(theirs)))
-                    if found and getattr(theirs, "dtype", None) in _WIDER:
-                        # It may be PyTorch's own rounding that is off, as in its half kernels.
-                        exact = _in_wider_floats(compilation.request, trial.inputs)[index]
+                    if found and isinstance(theirs, torch.Tensor):
+                        exact = _second_opinion(compilation.request, trial.inputs)[index]
                         exact = exact.to(theirs.dtype)
                         found = list(mismatches(ours, exact, _tolerance(exact))) and found
                     yield from found
 
 
-def _in_wider_floats(request: Request, inputs: Sequence[torch.Tensor]) -> list[Any]:
-    widened = [each.to(_WIDER.get(each.dtype, each.dtype), copy=True) for each in inputs]
+def _second_opinion(request: Request, inputs: Sequence[torch.Tensor]) -> list[Any]:
+    """On the CPU, in wider floats: half kernels round at each step, and devices break ties apart."""
+    widened = [each.to("cpu", _WIDER.get(each.dtype, each.dtype), copy=True) for each in inputs]
     args, kwargs = request.signature.arguments(widened)
-    with torch.no_grad(), true_float32():
+    with torch.no_grad():
         return pytree.tree_leaves(request.source.reference(*args, **kwargs))
 
 
