@@ -49,9 +49,7 @@ def _last_turn(index: Tensor, axis: int, size: Size) -> Tensor:
         return net.where(_matches(index, axis, size), turns.unsqueeze(axis + 1), 0).amax(axis)
     # A binary search. In each round all who write to a place write the same, so order is moot.
     place = net.where((index < 0) | (index > size), size, index)  # One spare place, at the end.
-    room = (size + 1).at_least(
-        index.shape[axis]
-    )  # With varying sizes, the index must be no longer.
+    room = (size + 1).at_least(index.shape[axis])  # TensorRT wants the index no longer.
     found = net.full(index.shape_with(axis, room), 0, torch.int32)
     for bit in reversed(range(index.shape[axis].max.bit_length())):
         guess = gather_elements(found, axis, place) + 2**bit

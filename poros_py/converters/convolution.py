@@ -133,7 +133,7 @@ def _convolved(
         )
 
     if len(windows) == 3 and x.dtype == torch.float16:
-        # Its 3-D kernels add in float16. TF32 holds each operand exactly, and adds in float32.
+        # Its float16 3-D kernels lose a digit. TF32 holds each operand exactly.
         return product(x.widened(), weight.widened()).reshape(shape)
     summed = Summed(1, 1, math.prod(taps)) if groups == 1 else None
     return exact_product(product, x, weight, summed).reshape(shape)

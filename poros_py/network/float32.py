@@ -37,8 +37,14 @@ def exact_product(product: Product, a: Tensor, b: Tensor, summed: Summed | None)
     if a.dtype != torch.float32 or not a.net.exact_float32:
         return product(a, b)
     (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
-    corrections = product(a_low, b_high) + product(a_high, b_low)
-    return corrections + _in_pieces(product, a_high, b_high, summed)
+
+    def apart(x: Tensor, y: Tensor) -> Tensor:
+        """Changes no value, but stops TensorRT from fusing these sums, which it gets wrong."""
+        result = product(x, y)
+        return a.net.where(result.isnan(), math.nan, result)
+
+    corrections = apart(a_low, b_high) + apart(a_high, b_low)
+    return corrections + _in_pieces(apart, a_high, b_high, summed)
 
 
 def _in_pieces(product: Product, a: Tensor, b: Tensor, summed: Summed | None) -> Tensor:

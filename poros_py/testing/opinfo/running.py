@@ -181,7 +181,7 @@ def _differences(compilation: Compilation) -> Iterator[str]:
 
 
 def _second_opinion(request: Request, inputs: Sequence[torch.Tensor]) -> list[Any]:
-    """On the CPU, in wider floats: half kernels round at each step, and devices break ties apart."""
+    """On the CPU, in wider floats: half kernels round at each step, and devices differ on ties."""
     widened = [each.to("cpu", _WIDER.get(each.dtype, each.dtype), copy=True) for each in inputs]
     args, kwargs = request.signature.arguments(widened)
     with torch.no_grad():
