@@ -20,7 +20,7 @@ SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (*SYMBOLIC_TYPES, int, float)
 
 # An engine's results are contiguous whatever PyTorch's were, so no op may rely on a layout.
-_LAYOUT_FREE = {
+_LAYOUT_FREE: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
