@@ -77,7 +77,7 @@ def _range_length(start: Size, stop: Size, step: Size) -> Any:
 def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def run(*values: Any) -> Any:
         if len(values) == 2 and isinstance(values[0], list):
-            return {torch.sym_min: min, torch.sym_max: max}[pick](values)
+            return min(values) if pick is torch.sym_min else max(values)
         return functools.reduce(pick, leaves_of(values))
 
     return run

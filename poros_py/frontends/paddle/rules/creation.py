@@ -110,8 +110,9 @@ def linspace(
 ) -> Tensor:
     steps = torch.arange(count, dtype=torch.promote_types(dtype, torch.float32), device=device)
     start, stop = in_dtype(start, dtype), in_dtype(stop, dtype)
-    gaps: int = torch.sym_max(count - 1, 1)
-    return (steps * (stop - start) / gaps + start).to(dtype)
+    gaps: Any = torch.sym_max(count - 1, 1)
+    values: Tensor = steps * (stop - start) / gaps + start
+    return values.to(dtype)
 
 
 @paddle_rule("eye")

@@ -1,6 +1,7 @@
 """Layouts and padding, as the image ops share them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ def resolve_padding(
     if algorithm == "VALID":
         return [(0, 0)] * len(kernel)
     if algorithm == "SAME":
-        totals = [
+        totals: list[Any] = [
             k - 1 if stride == 1 else torch.sym_max(k - 1 - (size - 1) % stride, 0)
             for size, k, stride in zip(x.shape[2:], kernel, strides, strict=True)
         ]

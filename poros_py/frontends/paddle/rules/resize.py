@@ -1,6 +1,7 @@
 """Interpolation and grid sampling."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -106,7 +107,7 @@ def _leading_edge(x: Tensor, axis: int, mode: str) -> Tensor:
 def _positions(x: Tensor, axis: int, size: int, factor: float | None, corners: bool) -> Tensor:
     """Where each output element lies in the input, rounded as Paddle's float32 rounds it."""
 
-    def number(value: float) -> Tensor:
+    def number(value: Any) -> Tensor:
         return torch.full((), value, dtype=torch.float32, device=x.device)
 
     if corners:
