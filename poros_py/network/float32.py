@@ -28,11 +28,13 @@ class Summed(NamedTuple):
     terms: int = 1
 
 
-def exact_product(product: Product, a: Tensor, b: Tensor, summed: Summed | None) -> Tensor:
+def exact_product(
+    product: Product, a: Tensor, b: Tensor, summed: Summed | None, joined: bool = False
+) -> Tensor:
     """`product(a, b)`, for a product linear in each, without the error of TF32.
 
     TF32 keeps 11 bits of each operand. A high part passes through that whole and a low part holds
-    the rest; low times low is negligible.
+    the rest; low times low is negligible. With `joined`, the three are one longer product.
     """
     if a.dtype != torch.float32 or not a.net.exact_float32:
         return product(a, b)
@@ -43,6 +45,10 @@ def exact_product(product: Product, a: Tensor, b: Tensor, summed: Summed | None)
         result = product(x, y)
         return a.net.where(result.isnan(), math.nan, result)
 
+    if joined and summed is not None:
+        first = a.net.concat([a_low, a_high, a_high], summed.first)
+        second = a.net.concat([b_high, b_low, b_high], summed.second)
+        return _in_pieces(apart, first, second, summed)
     corrections = apart(a_low, b_high) + apart(a_high, b_low)
     return corrections + _in_pieces(apart, a_high, b_high, summed)
 

@@ -251,7 +251,7 @@ class Network(Definition):
 
         if widened and a.dtype in HALF_DTYPES:
             return product(a.widened(), b.widened())  # TF32 holds a half exactly.
-        return exact_product(product, a, b, Summed(-1, -1 if transpose_b else -2))
+        return exact_product(product, a, b, Summed(-1, -1 if transpose_b else -2), joined=True)
 
 
 def axes_mask(axes: Sequence[int]) -> int:
