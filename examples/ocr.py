@@ -86,11 +86,11 @@ class Reader:
     def __init__(self, detector: Path, recogniser: Path, alphabet: Path, precision: str) -> None:
         # The detector is verified on text: on noise it finds none, which shows little.
         pages = poros.Input(**PAGES, example=to_tensor(render(LINES)))
-        # In fp16, scores at the edges of text move by up to 0.2. The reading survives that, but
-        # verification would not, and would put much of the work back in float32.
-        options = {"precision": precision, "verify": precision == "fp32"}
-        self.detect = poros.compile(detector, (pages,), **options)
-        self.recognise = poros.compile(recogniser, (poros.Input(**CROPS),), **options)
+        # In fp16 its scores at the edges of text move by up to 0.2. The boxes survive that, but
+        # verification would not, and would put much of the detector back in float32.
+        verify = precision == "fp32"
+        self.detect = poros.compile(detector, (pages,), precision=precision, verify=verify)
+        self.recognise = poros.compile(recogniser, (poros.Input(**CROPS),), precision=precision)
         # Class 0 is the blank that separates repeated characters.
         self.classes = ["", *alphabet.read_text(encoding="utf-8").splitlines(), " "]
         self.device = "cuda" if self.detect.report.executor == "gpu" else "cpu"

@@ -170,6 +170,8 @@ def _pooled(
     # The layer needs a batch axis and at least two spatial ones.
     ones, zeros = ([1], [0]) if len(axes) == 1 else ([], [])
     leading: list[Size | int] = [*[1] * (2 - len(outer)), *outer, *ones]
+    if Size.of(leading[1]).is_always(1):
+        x = x.materialized()  # One channel is read in place, which fails for a slice.
     result = net.add(
         "pooling_nd",
         x.reshape([*leading, *sizes]),

@@ -24,6 +24,7 @@ from torch.fx.experimental.proxy_tensor import (
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.jit._fuser import optimized_execution
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
@@ -136,6 +137,15 @@ def true_float32() -> Iterator[None]:
     finally:
         for kernel, precision in zip(kernels, before, strict=True):
             torch._C._set_fp32_precision_setter(*kernel, precision)
+
+
+class WithoutTracedTf32(TorchDispatchMode):
+    """A TorchScript trace holds the TF32 switch in each convolution, out of reach of the flags."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._convolution.default:
+            args = (*args[:-1], False)
+        return func(*args, **(kwargs or {}))
 
 
 def op_database() -> list[Any]:

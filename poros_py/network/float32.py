@@ -41,9 +41,7 @@ def exact_product(
     (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
 
     def apart(x: Tensor, y: Tensor) -> Tensor:
-        """Changes no value, but stops TensorRT from fusing these sums, which it gets wrong."""
-        result = product(x, y)
-        return a.net.where(result.isnan(), math.nan, result)
+        return product(x, y).materialized()  # TensorRT fuses these sums, and gets them wrong.
 
     if joined and summed is not None:
         first = a.net.concat([a_low, a_high, a_high], summed.first)

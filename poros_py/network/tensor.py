@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -185,6 +186,10 @@ class Tensor:
 
     def isnan(self) -> Tensor:
         return self.net.unary(Unary.ISNAN, self.widened())
+
+    def materialized(self) -> Tensor:
+        """The same floats, behind layers that TensorRT does not look through when it fuses."""
+        return self.net.where(self.isnan(), math.nan, self)
 
     def isinf(self) -> Tensor:
         return self.net.unary(Unary.ISINF, self.widened())

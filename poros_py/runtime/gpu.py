@@ -69,6 +69,8 @@ class GpuEngine:
     def _set_shapes(self, shapes: list[torch.Size]) -> None:
         if shapes == self._input_shapes:
             return
+        if self._stream is not None and not torch.cuda.is_current_stream_capturing():
+            self._stream.synchronize()  # A call that is still queued may read the context's sizes.
         context, self._input_shapes = self._context, None
         named = zip(self._plan.inputs, shapes, strict=True)
         try:

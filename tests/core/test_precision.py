@@ -2,8 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import poros_py as poros
+from poros_py.frontends.torchscript import load_script
+from poros_py.graph.torch_private import WithoutTracedTf32
 from poros_py.testing import assert_matches, check
 
 
@@ -101,3 +104,21 @@ def test_a_convolution_that_falls_back_is_float32_too():
     compiled = poros.compile(conv, (x,), torch_ops=["conv2d"])
     assert_matches(compiled(x).double(), conv.double()(x.double()), max_error=1e-5)
     assert torch.backends.cudnn.allow_tf32
+
+
+def test_the_oracle_of_a_trace_does_not_use_tf32():
+    switches = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._convolution.default:
+                switches.append(args[-1])
+            return func(*args, **(kwargs or {}))
+
+    x = torch.randn(1, 2, 4, 4)
+    reference = load_script(torch.jit.trace(nn.Conv2d(2, 2, 3), x)).reference
+    with Spy():
+        expected = reference(x)
+        with WithoutTracedTf32():
+            assert_matches(reference(x), expected)
+    assert switches == [True, False]

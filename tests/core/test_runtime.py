@@ -52,6 +52,15 @@ def test_many_threads(pair, poros_device):
 
 
 @pytest.mark.poros_gpu
+def test_calls_of_other_shapes_leave_a_queued_call_alone(pair):
+    compiled, _ = pair
+    inputs = [torch.randn(n % 4 + 1, 4, 6 + n % 7, 8, device="cuda") for n in range(8)]
+    expected = [compiled(x).cpu() for x in inputs]
+    torch.cuda._sleep(1_000_000_000)
+    assert_matches([y.cpu() for y in list(map(compiled, inputs))], expected)
+
+
+@pytest.mark.poros_gpu
 def test_results_go_to_the_inputs_device(pair):
     compiled, model = pair
     x = torch.randn(2, 4, 8, 8)
