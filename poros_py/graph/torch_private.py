@@ -142,6 +142,9 @@ def true_float32() -> Iterator[None]:
 class WithoutTracedTf32(TorchDispatchMode):
     """A TorchScript trace holds the TF32 switch in each convolution, out of reach of the flags."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._convolution.default:
             args = (*args[:-1], False)
