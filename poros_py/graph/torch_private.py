@@ -139,16 +139,17 @@ def true_float32() -> Iterator[None]:
             torch._C._set_fp32_precision_setter(*kernel, precision)
 
 
-class WithoutTracedTf32(TorchDispatchMode):
-    """A TorchScript trace holds the TF32 switch in each convolution, out of reach of the flags."""
-
-    def __init__(self) -> None:
-        super().__init__()
-
+class _WithoutTracedTf32(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._convolution.default:
             args = (*args[:-1], False)
         return func(*args, **(kwargs or {}))
+
+
+def without_traced_tf32() -> Any:
+    """A TorchScript trace holds the TF32 switch in each convolution, out of reach of the flags."""
+    mode: Any = _WithoutTracedTf32
+    return mode()
 
 
 def op_database() -> list[Any]:

@@ -10,7 +10,7 @@ from poros_py.errors import PorosError, first_line
 from poros_py.frontends.request import Request
 from poros_py.frontends.state import preserved
 from poros_py.graph.symbols import Sizes
-from poros_py.graph.torch_private import WithoutTracedTf32, pytree, true_float32
+from poros_py.graph.torch_private import pytree, true_float32, without_traced_tf32
 from poros_py.graph.types import all_nodes, is_random
 from poros_py.graph.variant import Variant
 from poros_py.runtime.route import Route
@@ -37,7 +37,7 @@ class Trial:
         def call(tensors: list[torch.Tensor]) -> Any:
             args, kwargs = signature.arguments(tensors)
             may_hold_tf32 = source.framework == "TorchScript" and device.type == "cuda"
-            with WithoutTracedTf32() if may_hold_tf32 else contextlib.nullcontext():
+            with without_traced_tf32() if may_hold_tf32 else contextlib.nullcontext():
                 return source.reference(*args, **kwargs)
 
         try:

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import poros_py as poros
 from poros_py.frontends.torchscript import load_script
-from poros_py.graph.torch_private import WithoutTracedTf32
+from poros_py.graph.torch_private import without_traced_tf32
 from poros_py.testing import assert_matches, check
 
 
@@ -119,6 +119,6 @@ def test_the_oracle_of_a_trace_does_not_use_tf32():
     reference = load_script(torch.jit.trace(nn.Conv2d(2, 2, 3), x)).reference
     with Spy():
         expected = reference(x)
-        with WithoutTracedTf32():
+        with without_traced_tf32():
             assert_matches(reference(x), expected)
     assert switches == [True, False]
