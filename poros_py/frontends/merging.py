@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from poros_py.graph.guards import all_hold, probe_points
 from poros_py.graph.symbols import Sizes, Symbolic, evaluate
-from poros_py.graph.types import TensorType, has_effect, type_of
+from poros_py.graph.types import TensorType, has_effect, named_arguments, type_of
 from poros_py.graph.variant import Variant
 
 aten = torch.ops.aten
@@ -75,8 +75,11 @@ class _Work:
             operand = node.all_input_nodes[0]
             if self._described(type_of(operand), values) == type:
                 return values[operand]
-        arguments = self._described((node.args, sorted(node.kwargs.items())), values)
-        return self._number(node.target, arguments, type)
+        arguments: Any = (node.args, sorted(node.kwargs.items()))
+        if node.target is aten.slice.Tensor:  # Export spells fixed and varying bounds differently.
+            given = named_arguments(node)
+            arguments = (given["self"], given["dim"], given["start"] or 0, given["step"])
+        return self._number(node.target, self._described(arguments, values), type)
 
     def _described(self, value: Any, values: dict[Node, int]) -> Any:
         if isinstance(value, list | tuple):

@@ -1,5 +1,6 @@
 """Groups the nodes into as few engines as their order allows, in time linear in the graph."""
 
+import math
 import operator
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from poros_py.graph.placement import Place, keep_in_torch, place_of
 from poros_py.graph.types import has_effect
 from poros_py.lowering.precision import PRODUCTS, op_name
 
+MAX_NODES = 1500
+"""In one engine. The time of TensorRT's builder grows faster than the network does."""
 MAX_TINY = 2
 """An engine between PyTorch ops with no product and this few ops costs more than it saves."""
 
@@ -34,7 +37,19 @@ def partition(graph: Graph, drop_tiny: bool) -> list[Part]:
             node.meta["place"] = Place.HOST
         else:
             keep_in_torch(node, "it converts, but an engine this small is slower than PyTorch")
-    return _stages(graph) if tiny else parts
+    return [piece for part in (_stages(graph) if tiny else parts) for piece in _pieces(part)]
+
+
+def _pieces(part: Part) -> list[Part]:
+    count = math.ceil(len(part.nodes) / MAX_NODES) if part.is_engine else 1
+    pieces: list[list[Node]] = [[] for _ in range(count)]
+    piece_of: dict[Node, int] = {}
+    for position, node in enumerate(part.nodes):
+        piece_of[node] = position * count // len(part.nodes)
+        if part.is_engine and node.target is operator.getitem:
+            piece_of[node] = piece_of[node.all_input_nodes[0]]
+        pieces[piece_of[node]].append(node)
+    return [Part(nodes, part.is_engine) for nodes in pieces if nodes]
 
 
 def _stages(graph: Graph) -> list[Part]:

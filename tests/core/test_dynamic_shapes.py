@@ -145,7 +145,8 @@ def test_an_examples_values_reach_verification():
 
 def test_a_question_with_one_outcome_costs_no_engine():
     def model(x):
-        return (x.contiguous() if x.shape[0] > 1 else x).sin() * x.shape[0]
+        rows = torch.arange(9.0)[None, :, None][:, : x.shape[0]]
+        return (x.contiguous() if x.shape[0] > 1 else x).sin() * x.shape[0] + rows
 
     assert len(check(model, (Input(min=(1, 3), max=(4, 3)),)).report.engines) == 1
 

@@ -114,3 +114,15 @@ def test_a_failure_to_create_a_context_falls_back(monkeypatch):
     monkeypatch.setattr(gpu, "create_context", lambda _: None)
     compiled = poros.compile(torch.tanh, (torch.randn(3),))
     assert "fails to create its context" in compiled.report.fallbacks[0].reason
+
+
+def test_a_long_graph_becomes_several_engines(monkeypatch):
+    def model(x):
+        for _ in range(4):
+            first, second = (x.sin() * x.shape[0]).chunk(2, 1)
+            x = torch.cat([second, first], 1) + x
+        return x
+
+    monkeypatch.setattr("poros_py.lowering.partition.MAX_NODES", 4)
+    compiled = poros.testing.check(model, (poros.Input(min=(1, 4), max=(3, 4)),))
+    assert len(compiled.report.engines) == 7
