@@ -46,6 +46,7 @@ def test_ocr_detector(record_property):
     for name, oracle in {"float32": recording, "float64": ocr.record_in_float64("det")}.items():
         record_property(name, worst_errors(compiled, oracle))
         assert_matches_paddle(compiled, oracle, relative_l2=1e-4, max_error=1e-3)
+    assert_matches_paddle(compiled, ocr.record_in_float64("det"), atol=1e-4)
 
 
 @pytest.mark.slow
