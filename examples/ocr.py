@@ -31,7 +31,7 @@ ALPHABET = "ch_ppocr_rec/ppocr_keys_v1.txt"
 LINES = ["Hello Poros 2048", "Paddle on TensorRT"]
 PAGE_STEP, MAX_PAGE, LINE_HEIGHT, MAX_LINE = 32, 960, 48, 960
 PAGES = {"min": (1, 3, 64, 64), "opt": (1, 3, 160, 448), "max": (2, 3, MAX_PAGE, MAX_PAGE)}
-CROPS = {"min": (1, 3, 48, 48), "opt": (1, 3, 48, 320), "max": (2, 3, 48, MAX_LINE)}
+CROPS = poros.Input(min=(1, 3, 48, 48), opt=(1, 3, 48, 320), max=(2, 3, 48, MAX_LINE))
 
 
 def fetch_models() -> Path:
@@ -90,7 +90,7 @@ class Reader:
         # verification would not, and would put much of the detector back in float32.
         verify = precision == "fp32"
         self.detect = poros.compile(detector, (pages,), precision=precision, verify=verify)
-        self.recognise = poros.compile(recogniser, (poros.Input(**CROPS),), precision=precision)
+        self.recognise = poros.compile(recogniser, (CROPS,), precision=precision)
         # Class 0 is the blank that separates repeated characters.
         self.classes = ["", *alphabet.read_text(encoding="utf-8").splitlines(), " "]
         self.device = "cuda" if self.detect.report.executor == "gpu" else "cpu"

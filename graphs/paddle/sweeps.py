@@ -47,9 +47,7 @@ def pooling(paddle, x, k, s):
 
 # One program each, as TensorRT takes minutes to compile hundreds of poolings of one tensor.
 for _k, _s in product((2, 3), (1, 2, 3)):
-    _program = partial(pooling, k=_k, s=_s)
-    _program.__name__ = f"pooling_k{_k}_s{_s}"
-    CASES.case(normal(1, 1, 5, 6))(_program)
+    CASES.add(f"pooling_k{_k}_s{_s}", partial(pooling, k=_k, s=_s), normal(1, 1, 5, 6))
 
 
 @CASES.case(normal(1, 2, 4, 7))

@@ -10,7 +10,7 @@ from poros_py.errors import PorosError
 from poros_py.frontends.load import load_source, parameter_names
 from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.frontends.state import device_of
-from poros_py.graph.inputs import Input
+from poros_py.graph.inputs import Input, example_of
 from poros_py.graph.signature import Signature
 
 
@@ -26,7 +26,7 @@ class Request:
     @property
     def input_devices(self) -> list[torch.device]:
         """An example stays on the CPU if it was given there beside others on a GPU."""
-        examples = _examples(self.given)
+        examples = list(map(example_of, self.given))
         is_placed = any(each is not None and each.is_cuda for each in examples)
         return [each.device if is_placed and each is not None else self.device for each in examples]
 
@@ -45,13 +45,9 @@ class Request:
         args, kwargs = tuple(inputs or ()), dict(kwargs or {})
         signature = Signature(parameter_names(source), args, kwargs)
         given = signature.flatten(args, kwargs)
-        gpus = [each.device for each in _examples(given) if each is not None and each.is_cuda]
+        gpus = [each.device for each in map(example_of, given) if each is not None and each.is_cuda]
         device = device_of(source.traceable) or (gpus[0] if gpus else torch.device("cpu"))
         return Request(source, signature, given, device)
-
-
-def _examples(given: list[torch.Tensor | Input]) -> list[torch.Tensor | None]:
-    return [each.example if isinstance(each, Input) else each for each in given]
 
 
 def _fixed(declared: DeclaredInput) -> Input:

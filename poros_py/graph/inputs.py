@@ -63,6 +63,10 @@ class Input:
         return f"Input(min={self.min}, opt={self.opt}, max={self.max}, dtype={self.dtype})"
 
 
+def example_of(given: torch.Tensor | Input) -> torch.Tensor | None:
+    return given.example if isinstance(given, Input) else given
+
+
 def _shape(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, sizes))

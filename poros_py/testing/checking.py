@@ -11,6 +11,7 @@ import torch
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
 from poros_py.frontends.request import Request
+from poros_py.graph.inputs import example_of
 from poros_py.options import Options, checked_precision, executor_device
 from poros_py.runtime.engine import Engine
 from poros_py.runtime.model import CompiledModel
@@ -67,8 +68,7 @@ def check(
     if not compiled.report.engines:
         raise CheckFailed("no engine was built: the result does not depend on any converter")
     if expected is not None:
-        examples = [getattr(each, "example", each) for each in request.given]
-        args, named = request.signature.arguments(examples)
+        args, named = request.signature.arguments(list(map(example_of, request.given)))
         _fail_on(mismatches(compiled(*args, **named), expected, tolerance))
     return compiled
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from poros_py.graph.guards import all_hold, probe_points
-from poros_py.graph.inputs import Input
+from poros_py.graph.inputs import example_of
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Sizes, corner
 from poros_py.graph.types import TensorType
@@ -27,7 +27,7 @@ def sample_inputs(signature: Signature, given: Sequence[Any], sizes: Sizes) -> l
     generator = torch.Generator().manual_seed(0)
     samples = []
     for type, spec in zip(signature.inputs.values(), given, strict=True):
-        example = spec.example if isinstance(spec, Input) else spec
+        example = example_of(spec)
         shape = type.shape_at(sizes)
         if example is None or example.is_meta:
             samples.append(_random(type.dtype, shape, generator))

@@ -12,7 +12,7 @@ import torch
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.request import Request
-from poros_py.graph.inputs import Input
+from poros_py.graph.inputs import Input, example_of
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.options import Options, executor_device
@@ -229,7 +229,7 @@ def _pytorch_exports(function: Any, inputs: Any) -> bool:
         ends = zip(given.min, given.max, strict=True) if isinstance(given, Input) else ()
         return {axis: torch.export.Dim.AUTO for axis, (low, high) in enumerate(ends) if low < high}
 
-    examples = pytree.tree_map_only(Input, lambda given: given.example, inputs)
+    examples = pytree.tree_map(example_of, inputs)
     shapes = {"inputs": pytree.tree_map(varying, inputs)}
     try:
         torch.export.export(Samples(), examples, dynamic_shapes=shapes, strict=False)
