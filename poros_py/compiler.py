@@ -34,6 +34,8 @@ def compile(
     torch_ops: Iterable[Any] = (),
     executor: str = "auto",
     verify: bool = True,
+    cuda_graphs: bool = True,
+    cache: bool = True,
 ) -> CompiledModel:
     """Compiles a model to TensorRT. The result is called as the model is, which is left unchanged.
 
@@ -51,7 +53,14 @@ def compile(
     """
     request = Request.of(model, inputs, kwargs)
     device = executor_device(executor, request.device)
-    options = Options(checked_precision(precision), fallback, op_names(torch_ops), device)
+    options = Options(
+        checked_precision(precision),
+        fallback,
+        op_names(torch_ops),
+        device,
+        cuda_graphs=cuda_graphs,
+        cache=cache,
+    )
     return Compilation(request, options).finish(TOLERANCES if verify else None)
 
 
@@ -66,7 +75,10 @@ class Compilation:
         tracer = Tracer(request.source, request.signature, request.input_devices)
         self.captured = capture(tracer, request.signature.ranges)
         states: dict[int, torch.Tensor] = {}
-        self.assemblers = [Assembler(each, options, states) for each in self.captured.variants]
+        site = options.site()
+        self.assemblers = [
+            Assembler(each, options, states, site) for each in self.captured.variants
+        ]
         self.assemblies = [assembler.assemble(Overrides()) for assembler in self.assemblers]
         if not options.fallback:
             _refuse_fallbacks(self.assemblies)

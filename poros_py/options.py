@@ -10,7 +10,11 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
+from poros_py.runtime.cache import DiskCache
 from poros_py.runtime.device import usable_gpu
+from poros_py.runtime.engine import Site
+from poros_py.runtime.store import Store
+from poros_py.runtime.workspace import Workspace
 
 PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
 EXECUTORS = ("auto", "gpu", "simulator")
@@ -26,6 +30,12 @@ class Options:
     """A GPU for real engines, or the CPU for the simulator."""
     keep_simulations: bool = False
     """Whether each real engine gets a simulation too, to compare it with or to inspect."""
+    cuda_graphs: bool = True
+    cache: bool = False
+
+    def site(self) -> Site:
+        store = Store(DiskCache.configured() if self.cache else None)
+        return Site(Workspace(self.device), store, self.cuda_graphs, self.keep_simulations)
 
     @property
     def executor(self) -> str:

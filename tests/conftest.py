@@ -30,6 +30,14 @@ def opaque():
     return torch.ops.poros_tests.opaque
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_cache():
+    """Every test builds its engines, and none touches the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POROS_CACHE_MB", "0")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

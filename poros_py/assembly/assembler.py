@@ -15,14 +15,14 @@ from poros_py.graph.origin import origin_of
 from poros_py.graph.placement import Place, place_of
 from poros_py.graph.types import all_nodes, copy_graph, type_of
 from poros_py.graph.variant import Variant
-from poros_py.lowering.batch_norm import fold_batch_norms
+from poros_py.lowering.affine import fold_affine
 from poros_py.lowering.partition import Part
-from poros_py.lowering.precision import apply_precision
+from poros_py.lowering.precision import HALVES, apply_precision
 from poros_py.lowering.selection import Selector
 from poros_py.network.translation import translate
 from poros_py.options import Options
 from poros_py.report import EngineSummary, Fallback
-from poros_py.runtime.engine import Engine
+from poros_py.runtime.engine import Engine, Site
 from poros_py.runtime.route import Route
 
 MAX_BUILD_FAILURES = 16
@@ -72,7 +72,10 @@ class _PartFails(Exception):
 class Assembler:
     """`states` holds the buffers that the model writes to, which its variants share."""
 
-    def __init__(self, variant: Variant, options: Options, states: dict[int, torch.Tensor]) -> None:
+    def __init__(
+        self, variant: Variant, options: Options, states: dict[int, torch.Tensor], site: Site
+    ) -> None:
+        self._site = site
         self.variant = variant
         self.options = options
         self.states = states
@@ -106,7 +109,7 @@ class Assembler:
         Selector(ranges, overrides.in_torch, self.options.torch_ops).run(graph)
         blocks = [node.meta["block"] for node in all_nodes(graph) if "block" in node.meta]
         for block in [*blocks, graph]:
-            fold_batch_norms(block)
+            fold_affine(block, HALVES.get(self.options.precision))
             apply_precision(block, self.options.precision, ranges, overrides.in_float32)
         return graph
 
@@ -115,7 +118,7 @@ class Assembler:
         options = self.options
         try:
             net = translate(part.nodes, part.outputs, self.variant.ranges, options.exact_float32)
-            return Engine(net, options.device, options.keep_simulations)
+            return Engine(net, self._site)
         except (BuildError, Unsupported) as error:
             raise _PartFails(part, str(error)) from error
 

@@ -74,7 +74,7 @@ class Scheduler:
                 tuple(str(n.target) for n in part.nodes if n.target is not operator.getitem),
                 tuple(str(type_of(node)) for node in inputs),
                 tuple(str(type_of(node)) for node in outputs),
-                engine.layers,
+                engine.plan.layers,
                 len(engine.plan.data),
             )
         )

@@ -12,6 +12,7 @@ aten = torch.ops.aten
 _SCOPES = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _NORMS = (aten.batch_norm.default, aten.instance_norm.default, aten.native_batch_norm.default)
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_DROPOUTS += tuple(getattr(aten, f"{each.__name__}_") for each in _DROPOUTS)
 
 
 def made_functional(program: ExportedProgram) -> bool:

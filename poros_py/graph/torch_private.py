@@ -152,6 +152,11 @@ def without_traced_tf32() -> Any:
     return mode()
 
 
+def current_stream_handle(device: int) -> int:
+    """Several microseconds quicker than making a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def op_database() -> list[Any]:
     """OpInfo. Importing it takes seconds, and freezes `torch.backends` flags for the process."""
     from torch.testing._internal.common_methods_invocations import op_db

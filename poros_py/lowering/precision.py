@@ -43,6 +43,7 @@ _WIDE = frozenset({
     "grid_sampler_2d", "grid_sampler_3d",
 })
 # fmt: on
+HALVES: dict[str | None, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _CASTS = frozenset({"_to_copy", "to", "convert_element_type", "type_as"})
 
 
@@ -54,7 +55,7 @@ def apply_precision(
     graph: Graph, precision: str | None, ranges: Ranges, precise: Container[int]
 ) -> None:
     """`precise` holds the keys of the captured nodes that are to stay in float32."""
-    if half := {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision or ""):
+    if half := HALVES.get(precision):
         _Narrower(half, ranges, precise).run(graph)
     elif precision is not None:
         for dtype in HALF_DTYPES:

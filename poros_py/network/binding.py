@@ -69,15 +69,29 @@ class _Logger(trt.ILogger):  # type: ignore[misc,name-defined]
 LOGGER = _Logger()
 
 
-def create_context(engine: Any) -> Any:
-    """An execution context whose scratch memory the caller provides. RTX compiles kernels here."""
-    strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-    if not IS_RTX:
-        return engine.create_execution_context(strategy)
-    config = engine.create_runtime_config()
-    config.set_execution_context_allocation_strategy(strategy)
-    # Kernels that are swapped in later, for one shape, would never have been verified.
-    config.dynamic_shapes_kernel_specialization_strategy = (
-        trt.DynamicShapesKernelSpecializationStrategy.NONE
-    )
-    return engine.create_execution_context(config)
+class ContextFactory:
+    """Makes an engine's execution contexts, which share the kernels that RTX compiles for them."""
+
+    def __init__(self, engine: Any, kernels: bytes | None) -> None:
+        self._settings: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._kernels: Any = None
+        if IS_RTX:
+            config = engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(self._settings)
+            # Kernels that are swapped in later, for one shape, would never have been verified.
+            config.dynamic_shapes_kernel_specialization_strategy = (
+                trt.DynamicShapesKernelSpecializationStrategy.NONE
+            )
+            self._settings, self._kernels = config, config.create_runtime_cache()
+            if kernels and not self._kernels.deserialize(kernels):
+                self._kernels.reset()  # They are for another driver.
+            LOGGER.take_errors()
+            config.set_runtime_cache(self._kernels)
+        self._engine = engine  # Set last, so that it is released last.
+
+    def create(self) -> Any:
+        """None if it fails. The caller provides the scratch memory."""
+        return self._engine.create_execution_context(self._settings)
+
+    def kernels(self) -> bytes:
+        return b"" if self._kernels is None else bytes(self._kernels.serialize() or b"")

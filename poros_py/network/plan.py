@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from poros_py.errors import BuildError
 from poros_py.graph.symbols import corner, evaluate
-from poros_py.network.binding import LOGGER, trt
+from poros_py.network.binding import IS_RTX, LOGGER, trt
 from poros_py.network.definition import builder
 from poros_py.network.network import Network
 
+SETTINGS_VERSION = 1
+"""Part of each plan's key: raise it whenever the builder's settings change."""
 _BUILDING = threading.Lock()
 
 
@@ -17,6 +19,35 @@ class Plan:
     data: bytes
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    usual: tuple[tuple[int, ...], ...]
+    """The shape of each input that the plan is tuned for."""
+    is_ranged: bool
+    layers: int
+
+    @staticmethod
+    def of(net: Network, data: bytes) -> "Plan":
+        profile = profile_of(net)
+        return Plan(
+            data,
+            tuple(profile),
+            tuple(net.raw.get_output(index).name for index in range(net.raw.num_outputs)),
+            tuple(tuple(usual) for _, usual, _ in profile.values()),
+            any(low != high for low, _, high in profile.values()),
+            net.raw.num_layers,
+        )
+
+
+def profile_of(net: Network) -> dict[str, tuple[list[int], list[int], list[int]]]:
+    """The least, the usual and the greatest shape of each input."""
+    usual = corner(net.ranges, "opt")
+    return {
+        x.raw.name: (
+            [size.min for size in x.shape],
+            [evaluate(size.expr, usual) for size in x.shape],
+            [size.max for size in x.shape],
+        )
+        for x in net.inputs
+    }
 
 
 def build_plan(net: Network) -> Plan:
@@ -24,21 +55,17 @@ def build_plan(net: Network) -> Plan:
         LOGGER.take_errors()
         config = builder().create_builder_config()
         config.set_flag(trt.BuilderFlag.STRICT_NANS)
+        if IS_RTX:
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # CUDA graphs need it.
         if net.exact_float32:
             config.clear_flag(trt.BuilderFlag.TF32)
-        varying = [x for x in net.inputs if not all(size.is_static for size in x.shape)]
+        varying = [x.raw.name for x in net.inputs if not all(size.is_static for size in x.shape)]
         if varying:
-            profile = builder().create_optimization_profile()
-            usual = corner(net.ranges, "opt")
-            for x in varying:
-                low, high = [size.min for size in x.shape], [size.max for size in x.shape]
-                profile.set_shape(x.raw.name, low, [evaluate(n.expr, usual) for n in x.shape], high)
+            profile, shapes = builder().create_optimization_profile(), profile_of(net)
+            for name in varying:
+                profile.set_shape(name, *shapes[name])
             config.add_optimization_profile(profile)
         serialised = builder().build_serialized_network(net.raw, config)
         if serialised is None:
             raise BuildError(f"TensorRT fails to build it: {LOGGER.take_errors()}")
-    return Plan(
-        bytes(serialised),
-        tuple(x.raw.name for x in net.inputs),
-        tuple(net.raw.get_output(index).name for index in range(net.raw.num_outputs)),
-    )
+    return Plan.of(net, bytes(serialised))

@@ -1,35 +1,69 @@
 """One part of a model as TensorRT runs it, or as the simulator says that it would."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import sympy
 import torch
 
 from poros_py.graph.symbols import Sizes
 from poros_py.network.network import Network
-from poros_py.network.plan import build_plan
+from poros_py.network.plan import Plan, build_plan
+from poros_py.runtime.context import UnloadablePlan
 from poros_py.runtime.gpu import GpuEngine
+from poros_py.runtime.keys import keys_of
+from poros_py.runtime.store import Store
+from poros_py.runtime.workspace import Workspace
 from poros_py.simulator import Simulation
 
 Observer = Callable[["Engine", Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where and how the engines of one model are made."""
+
+    workspace: Workspace
+    store: Store
+    cuda_graphs: bool
+    keep_simulations: bool
+
+
 class Engine:
-    def __init__(self, net: Network, device: torch.device, keep_simulation: bool) -> None:
-        # Built even for the simulator: what TensorRT refuses must fail without a GPU too.
-        self.plan = build_plan(net)
-        self.layers: int = net.raw.num_layers
+    def __init__(self, net: Network, site: Site) -> None:
         self.observer: Observer | None = None
         """Is shown the inputs and outputs of each call."""
         self._carried: tuple[sympy.Symbol, ...] = tuple(net.sizes.carried)
         self._dtypes = [x.dtype for x in net.inputs]
-        self._device = device
-        is_real = device.type == "cuda"
-        simulated = keep_simulation or not is_real
+        self._device = site.workspace.device
+        self.keys = keys_of(net, self._device)
+        self.gpu: GpuEngine | None = None
+        if not self._reuses_plan(net, site):
+            # Built even for the simulator: what TensorRT refuses must fail without a GPU too.
+            self._load(build_plan(net), site)
+            if self.keys:
+                site.store.put(self.keys.plan, self.plan.data)
+        simulated = site.keep_simulations or self.gpu is None
         self.simulation = Simulation(net.raw, net.weights) if simulated else None
-        run = GpuEngine(self.plan, device) if is_real else self.simulation
+        run = self.gpu or self.simulation
         assert run is not None
         self._run = run
+
+    def _reuses_plan(self, net: Network, site: Site) -> bool:
+        if self.keys and (data := site.store.get(self.keys.plan)):
+            with contextlib.suppress(UnloadablePlan):
+                self._load(Plan.of(net, data), site)
+                return True
+        return False
+
+    def _load(self, plan: Plan, site: Site) -> None:
+        self.plan = plan
+        if self._device.type == "cuda":
+            known = site.store.get(self.keys.kernels) if self.keys else None
+            self.gpu = GpuEngine(plan, site.workspace, known, site.cuda_graphs)
+            if self.keys and len(kernels := self.gpu.kernels()) != len(known or b""):
+                site.store.put(self.keys.kernels, kernels)
 
     def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         carriers = [

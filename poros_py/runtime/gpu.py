@@ -1,102 +1,167 @@
 """A real TensorRT engine, called with torch tensors on the caller's stream."""
 
-import functools
+import contextlib
+import logging
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from poros_py.errors import BuildError, PorosError
-from poros_py.network.binding import LOGGER, TORCH_DTYPES, create_context, trt
+from poros_py.graph.torch_private import current_stream_handle
 from poros_py.network.plan import Plan
+from poros_py.runtime.context import Context, LoadedPlan, Shapes
+from poros_py.runtime.cuda import CudaError
+from poros_py.runtime.workspace import Replay, Workspace
 
-ALIGNMENT = 256
-"""Bytes to which TensorRT wants each address aligned."""
+MAX_REPLAYS = 8
+CALLS_BEFORE_REPLAY = 4
+COPIED_BYTES_PER_LAYER = 2**18
+"""A replay saves about the time that it takes to copy this much."""
+_MAX_COUNTED = 1024
 
-
-@functools.cache
-def _runtime() -> Any:
-    return trt.Runtime(LOGGER)
+log = logging.getLogger("poros_py")
 
 
 class GpuEngine:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    """Replays CUDA graphs for the usual shape and the most frequent ones, and enqueues the rest.
+
+    TensorRT ties a graph to its context's shapes, so each graph has a context of its own.
+    """
+
+    def __init__(
+        self, plan: Plan, workspace: Workspace, kernels: bytes | None, replays: bool
+    ) -> None:
         self._plan = plan
-        self._device = device
-        with torch.cuda.device(device):
-            LOGGER.take_errors()
-            self._engine = _runtime().deserialize_cuda_engine(plan.data)
-            if self._engine is None:
-                raise PorosError(
-                    f"TensorRT {trt.__version__} cannot load an engine on "
-                    f"{torch.cuda.get_device_name(device)} ({LOGGER.take_errors()}); "
-                    "run `poros doctor`"
-                )
-            self._context = create_context(self._engine)
-        if self._context is None:
-            raise BuildError(f"TensorRT fails to create its context: {LOGGER.take_errors()}")
-        self._dtypes = [TORCH_DTYPES[self._engine.get_tensor_dtype(name)] for name in plan.outputs]
-        self._lock = threading.Lock()
-        self._input_shapes: list[torch.Size] | None = None
-        self._output_shapes: list[tuple[int, ...]] = []
-        self._scratch_bytes = 0
-        self._stream: torch.cuda.Stream | None = None
+        self._workspace = workspace
+        self._records = replays
+        self._replays: dict[Shapes, Replay] = {}
+        self._fixed: dict[Shapes, Context] = {}
+        """Contexts whose shapes never change, since a caller's CUDA graph may hold their calls."""
+        self._calls: Counter[Shapes] = Counter()
+        self._threads: set[int] = set()
+        self._general: Context | None = None
+        with self._turn() as stream:
+            self._loaded = LoadedPlan(plan, workspace.device, kernels)
+            self._general = Context(self._loaded)
+            if replays:
+                self._record(plan.usual, stream)
+            if plan.is_ranged and self._general is None:
+                self._general = Context(self._loaded)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GpuEngine, (self._plan, self._device)
+        return GpuEngine, (self._plan, self._workspace, self.kernels(), self._records)
+
+    def kernels(self) -> bytes:
+        """What TensorRT-RTX has compiled for this engine so far."""
+        with self._workspace.lock:
+            return self._loaded.contexts.kernels()
+
+    @contextlib.contextmanager
+    def profiled(self, profiler: Any) -> Iterator[Any]:
+        """Yields TensorRT's engine. Calls meanwhile report each layer's time, and are slower."""
+        with self._turn():
+            context = Context(self._loaded)
+            context.raw.profiler = profiler
+        usual = self._general, self._replays, self._fixed, self._records
+        self._general, self._replays, self._fixed, self._records = context, {}, {}, False
+        try:
+            yield self._loaded.engine
+        finally:
+            self._workspace.wait()
+            self._general, self._replays, self._fixed, self._records = usual
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        context, device = self._context, self._device
-        inputs = [_dense(tensor, device) for tensor in inputs]
-        with self._lock, torch.cuda.device(device):
-            self._set_shapes([tensor.shape for tensor in inputs])
-            outputs = [
-                torch.empty(shape, dtype=dtype, device=device)
-                for shape, dtype in zip(self._output_shapes, self._dtypes, strict=True)
-            ]
-            # PyTorch's allocator orders reuse by stream, so every engine shares this memory.
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
-            context.set_device_memory(scratch.data_ptr(), self._scratch_bytes)
-            names = (*self._plan.inputs, *self._plan.outputs)
-            for name, tensor in zip(names, (*inputs, *outputs), strict=True):
-                # An empty tensor has no address, and TensorRT insists on one.
-                context.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
-            if not context.execute_async_v3(self._take_turn().cuda_stream):
-                raise BuildError(f"TensorRT fails to run it: {LOGGER.take_errors()}")
-        return outputs
+        workspace = self._workspace
+        index = workspace.device.index
+        if torch.cuda.current_device() != index:
+            with torch.cuda.device(index):
+                return self(inputs)
+        shapes: Shapes = tuple([tensor.shape for tensor in inputs])
+        stream = current_stream_handle(index)
+        with workspace.lock:
+            if torch.cuda.is_current_stream_capturing():
+                return self._lent(shapes).run(inputs, workspace.device, stream)
+            workspace.begin(stream)
+            try:
+                if self._records and self._plan.is_ranged:
+                    self._count(shapes, stream)
+                if replay := self._replays.get(shapes):
+                    return replay(inputs, stream)
+                return self._context(shapes).run(inputs, workspace.device, stream)
+            finally:
+                workspace.end(stream)
 
-    def _set_shapes(self, shapes: list[torch.Size]) -> None:
-        if shapes == self._input_shapes:
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[int]:
+        workspace = self._workspace
+        with workspace.lock, torch.cuda.device(workspace.device):
+            stream = current_stream_handle(workspace.device.index)
+            workspace.begin(stream)
+            try:
+                yield stream
+            finally:
+                workspace.end(stream)
+
+    def _context(self, shapes: Shapes) -> Context:
+        if shapes in self._fixed:
+            return self._fixed[shapes]
+        if self._general is None:
+            self._general = Context(self._loaded)
+        if self._general.shapes != shapes:
+            self._workspace.wait()
+            self._general.set_shapes(shapes)
+        return self._general
+
+    def _lent(self, shapes: Shapes) -> Context:
+        """For the caller's own capture, in which a context can be neither made nor changed."""
+        if shapes not in self._fixed:
+            if shapes in self._replays:
+                self._fixed[shapes] = self._replays[shapes].context
+            elif self._general is not None and self._general.shapes == shapes:
+                self._fixed[shapes], self._general = self._general, None
+            else:
+                raise PorosError(
+                    "the model is being captured at shapes that it is not set for; "
+                    "call it once at these shapes just before the capture"
+                )
+        return self._fixed[shapes]
+
+    def _count(self, shapes: Shapes, stream: int) -> None:
+        """Records a shape that keeps coming, in place of one that has come far less."""
+        calls, replays = self._calls, self._replays
+        if len(calls) > _MAX_COUNTED:
+            calls.clear()
+        calls[shapes] += 1
+        if len(self._threads) < 2:
+            self._threads.add(threading.get_ident())
+        # While a graph is being recorded, another thread's `torch.cuda.synchronize()` would fail.
+        if shapes in replays or calls[shapes] % CALLS_BEFORE_REPLAY or len(self._threads) > 1:
             return
-        if self._stream is not None and not torch.cuda.is_current_stream_capturing():
-            self._stream.synchronize()  # A call that is still queued may read the context's sizes.
-        context, self._input_shapes = self._context, None
-        named = zip(self._plan.inputs, shapes, strict=True)
+        rarest = min(replays, key=calls.__getitem__) if len(replays) >= MAX_REPLAYS else None
+        if rarest is not None and calls[shapes] <= 2 * calls[rarest]:
+            return
+        with contextlib.suppress(torch.OutOfMemoryError):
+            self._record(shapes, stream)
+        if rarest is not None and shapes in replays:
+            evicted = replays.pop(rarest).context
+            if self._general is None and rarest not in self._fixed:
+                self._general = evicted
+
+    def _record(self, shapes: Shapes, stream: int) -> None:
+        context = self._context(shapes)
+        replay = Replay(context, self._loaded.input_dtypes)
+        pays = replay.copied_bytes <= COPIED_BYTES_PER_LAYER * self._plan.layers
+        if not pays or not context.is_capturable(stream):
+            return
         try:
-            if not all(context.set_input_shape(name, shape) for name, shape in named):
-                raise ValueError
-            self._output_shapes = [tuple(context.get_tensor_shape(n)) for n in self._plan.outputs]
-        except (ValueError, RuntimeError):  # Also how a shape that cannot be inferred fails.
-            raise PorosError(
-                f"an engine cannot run on shapes {[tuple(shape) for shape in shapes]} "
-                f"({LOGGER.take_errors()}); check that the source model can"
-            ) from None
-        self._scratch_bytes = max(context.update_device_memory_size_for_shapes(), ALIGNMENT)
-        self._input_shapes = shapes
-
-    def _take_turn(self) -> torch.cuda.Stream:
-        """The caller's stream. A context runs one call at a time, so it waits for the last."""
-        stream = torch.cuda.current_stream(self._device)
-        if torch.cuda.is_current_stream_capturing():
-            return stream
-        if self._stream is not None and self._stream != stream:
-            stream.wait_stream(self._stream)
-        self._stream = stream
-        return stream
-
-
-def _dense(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if tensor.device == device and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
-        return tensor
-    return tensor.to(device, memory_format=torch.contiguous_format, copy=True)
+            self._workspace.record(replay, stream)
+        except (CudaError, BuildError) as error:
+            log.debug("An engine runs without CUDA graphs: %s", error)
+            self._records = False
+            return
+        self._replays[shapes] = replay
+        if context is self._general:
+            self._general = None

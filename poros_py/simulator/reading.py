@@ -8,6 +8,7 @@ import torch
 
 from poros_py.errors import PorosError
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, trt
+from poros_py.simulator.layers import EVALUATORS
 from poros_py.simulator.records import Input, Layer, Shape
 
 _PADDING = "stride_nd pre_padding post_padding padding_mode"
@@ -82,33 +83,42 @@ _WEIGHTS = {
 }
 
 
+def can_read(kind: str) -> bool:
+    """Whether every setting of this type of layer is read."""
+    return kind in _PARAMETERS or kind in EVALUATORS
+
+
 def read_inputs(network: Any) -> list[Input]:
     tensors = map(network.get_input, range(network.num_inputs))
     return [Input(tensor.name, _shape(tensor), _dtype(tensor)) for tensor in tensors]
 
 
-def read_layers(network: Any, weights: Mapping[int, torch.Tensor]) -> list[Layer]:
+def read_layers(
+    network: Any, weights: Mapping[int, torch.Tensor], with_types: bool = True
+) -> list[Layer]:
+    """Shapes and dtypes follow from the rest, and are slow to ask for."""
     return [
-        _read_layer(network.get_layer(index), weights.get(index))
+        _read_layer(network.get_layer(index), weights.get(index), with_types)
         for index in range(network.num_layers)
     ]
 
 
-def _read_layer(layer: Any, constant: torch.Tensor | None) -> Layer:
+def _read_layer(layer: Any, constant: torch.Tensor | None, with_types: bool) -> Layer:
     kind = trt.ILayer.type.fget(layer).name
     inputs = [layer.get_input(slot) for slot in range(layer.num_inputs)]
     outputs = [layer.get_output(slot) for slot in range(layer.num_outputs)]
     parameters = _read_parameters(layer, kind, inputs)
+    operands, results = (inputs, outputs) if with_types else ([], [])
     return Layer(
         name=layer.name,
         metadata=layer.metadata,
         type=kind,
         parameters=parameters,
         inputs=tuple(None if tensor is None else tensor.name for tensor in inputs),
-        input_shapes=tuple(None if tensor is None else _shape(tensor) for tensor in inputs),
+        input_shapes=tuple(None if tensor is None else _shape(tensor) for tensor in operands),
         outputs=tuple(tensor.name for tensor in outputs),
-        shapes=tuple(map(_shape, outputs)),
-        dtypes=tuple(map(_dtype, outputs)),
+        shapes=tuple(map(_shape, results)),
+        dtypes=tuple(map(_dtype, results)),
         weights=_read_weights(layer, kind) if constant is None else {"weights": constant},
     )
 

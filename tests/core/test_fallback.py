@@ -6,7 +6,8 @@ from torch import nn
 
 import poros_py as poros
 from poros_py.errors import BuildError
-from poros_py.runtime import engine, gpu
+from poros_py.network.binding import ContextFactory
+from poros_py.runtime import engine
 from poros_py.testing import assert_matches
 
 aten = torch.ops.aten
@@ -111,7 +112,7 @@ def test_a_failure_to_build_is_narrowed_down_to_the_op(monkeypatch):
 
 @pytest.mark.poros_gpu
 def test_a_failure_to_create_a_context_falls_back(monkeypatch):
-    monkeypatch.setattr(gpu, "create_context", lambda _: None)
+    monkeypatch.setattr(ContextFactory, "create", lambda _: None)
     compiled = poros.compile(torch.tanh, (torch.randn(3),))
     assert "fails to create its context" in compiled.report.fallbacks[0].reason
 

@@ -1,0 +1,113 @@
+"""A plan loaded on a GPU, and its execution contexts."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from poros_py.errors import BuildError, PorosError
+from poros_py.network.binding import LOGGER, TORCH_DTYPES, ContextFactory, trt
+from poros_py.network.plan import Plan
+
+ALIGNMENT = 256
+"""Bytes to which TensorRT wants each address aligned."""
+Shapes = tuple[tuple[int, ...], ...]
+
+_LOADING = threading.Lock()
+
+
+class UnloadablePlan(PorosError):
+    """TensorRT refuses a plan on this GPU."""
+
+
+@functools.cache
+def _runtime(device: torch.device) -> Any:
+    return trt.Runtime(LOGGER)
+
+
+def _fail(kind: type[PorosError], message: str) -> NoReturn:
+    errors = LOGGER.take_errors()
+    if "outofmemory" in errors.lower().replace(" ", "").replace("_", ""):
+        raise torch.OutOfMemoryError(f"TensorRT is out of GPU memory: {errors}")
+    raise kind(message.format(errors))
+
+
+class LoadedPlan:
+    """Needs its device to be the current one. `kernels` are those that an earlier load compiled."""
+
+    def __init__(self, plan: Plan, device: torch.device, kernels: bytes | None) -> None:
+        self.plan = plan
+        with _LOADING:
+            LOGGER.take_errors()
+            self.engine = _runtime(device).deserialize_cuda_engine(plan.data)
+        if self.engine is None:
+            gpu = torch.cuda.get_device_name(device)
+            message = f"TensorRT {trt.__version__} cannot load an engine on {gpu}"
+            _fail(UnloadablePlan, message + " ({}); run `poros doctor`")
+        self.contexts = ContextFactory(self.engine, kernels)
+        self.input_dtypes, self.output_dtypes = (
+            [TORCH_DTYPES[self.engine.get_tensor_dtype(name)] for name in names]
+            for names in (plan.inputs, plan.outputs)
+        )
+
+
+class Context:
+    """Runs one call at a time, at the shapes last set."""
+
+    def __init__(self, loaded: LoadedPlan) -> None:
+        self._plan = loaded.plan
+        self.raw = loaded.contexts.create()
+        self._loaded = loaded  # Set after `raw`, so that the engine is released after it.
+        if self.raw is None:
+            _fail(BuildError, "TensorRT fails to create its context: {}")
+        self.shapes: Shapes | None = None
+        self.outputs: list[tuple[tuple[int, ...], torch.dtype]] = []
+        self.scratch_bytes = 0
+
+    def set_shapes(self, shapes: Shapes) -> None:
+        raw, plan, self.shapes = self.raw, self._plan, None
+        try:
+            if not all(map(raw.set_input_shape, plan.inputs, shapes)):
+                raise ValueError
+            results = [tuple(raw.get_tensor_shape(name)) for name in plan.outputs]
+        except (ValueError, RuntimeError):  # Also how a shape that cannot be inferred fails.
+            raise PorosError(
+                f"an engine cannot run on shapes {list(map(tuple, shapes))} "
+                f"({LOGGER.take_errors()}); check that the source model can"
+            ) from None
+        self.outputs = list(zip(results, self._loaded.output_dtypes, strict=True))
+        self.scratch_bytes = max(raw.update_device_memory_size_for_shapes(), ALIGNMENT)
+        self.shapes = shapes
+
+    def enqueue(self, tensors: Sequence[torch.Tensor], scratch: torch.Tensor, stream: int) -> None:
+        """`tensors` are the inputs and then the outputs, each dense and aligned."""
+        raw, plan = self.raw, self._plan
+        raw.set_device_memory(scratch.data_ptr(), self.scratch_bytes)
+        for name, tensor in zip((*plan.inputs, *plan.outputs), tensors, strict=True):
+            # An empty tensor has no address, and TensorRT insists on one.
+            raw.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
+        if not raw.execute_async_v3(stream):
+            _fail(BuildError, "TensorRT fails to run it: {}")
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], device: torch.device, stream: int
+    ) -> list[torch.Tensor]:
+        """On memory from PyTorch's allocator, which every engine on the stream shares."""
+        inputs = [_dense(tensor, device) for tensor in inputs]
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.outputs]
+        scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=device)
+        self.enqueue((*inputs, *outputs), scratch, stream)
+        return outputs
+
+    def is_capturable(self, stream: int) -> bool:
+        return not hasattr(self.raw, "is_stream_capturable") or self.raw.is_stream_capturable(
+            stream
+        )
+
+
+def _dense(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.device == device and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
+        return tensor
+    return tensor.to(device, memory_format=torch.contiguous_format, copy=True)

@@ -1,0 +1,96 @@
+"""What the engines of one model share: the turn to run, and the memory of their CUDA graphs."""
+
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from poros_py.runtime.context import ALIGNMENT, Context
+from poros_py.runtime.cuda import CudaGraph, Event, use_device
+
+
+class Workspace:
+    """Calls run one after another on the GPU, whatever their streams. Hold `lock` to use it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.lock = threading.Lock()
+        self.memory = torch.empty(0, dtype=torch.uint8)
+        self._replays: weakref.WeakSet[Replay] = weakref.WeakSet()
+        self._ended: Event | None = None
+        self._last: tuple[int, int] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workspace, (self.device,)
+
+    def begin(self, stream: int) -> None:
+        turn = (threading.get_ident(), stream)
+        if turn != self._last or self._ended is None:
+            use_device(self.device.index)
+            self._ended = self._ended or Event()
+            self._ended.hold_back(stream)
+            if self.memory.is_cuda:  # Keeps it from being reused too soon, once it is freed.
+                self.memory.record_stream(torch.cuda.current_stream(self.device))
+            self._last = turn
+
+    def end(self, stream: int) -> None:
+        assert self._ended is not None
+        self._ended.record(stream)
+
+    def wait(self) -> None:
+        """Until the last call has ended. A queued call may still read its context's settings."""
+        if self._ended is not None:
+            self._ended.wait()
+
+    def record(self, replay: "Replay", stream: int) -> None:
+        """A replay that needs more memory moves the others along with it."""
+        moved = [replay]
+        if replay.bytes > len(self.memory):
+            with torch.inference_mode(False):
+                self.memory = torch.empty(replay.bytes, dtype=torch.uint8, device=self.device)
+            moved += self._replays
+        self.wait()
+        for each in moved:
+            each.record(self.memory, stream)
+        self._replays.add(replay)
+
+
+class Replay:
+    """A context's call at one shape, as a CUDA graph. Inputs are copied in, and outputs out."""
+
+    def __init__(self, context: Context, input_dtypes: Sequence[torch.dtype]) -> None:
+        assert context.shapes is not None
+        self.context = context
+        self._types = [*zip(context.shapes, input_dtypes, strict=True), *context.outputs]
+        self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._types]
+        self.copied_bytes = sum(self._sizes)
+        padded = (size + -size % ALIGNMENT for size in self._sizes)
+        self._starts = list(itertools.accumulate(padded, initial=0))
+        self.bytes = self._starts[-1] + context.scratch_bytes
+
+    def record(self, memory: torch.Tensor, stream: int) -> None:
+        with torch.inference_mode(False):
+            tensors = [
+                memory[start : start + size].view(dtype).view(shape)
+                for (shape, dtype), start, size in zip(
+                    self._types, self._starts, self._sizes, strict=False
+                )
+            ]
+            scratch = memory[self._starts[-1] :]
+        memory[: self._starts[-1]].zero_()
+        self.context.enqueue(tensors, scratch, stream)  # Its first run sets up what later ones use.
+        torch.cuda.current_stream(memory.device).synchronize()
+        graph = CudaGraph(lambda private: self.context.enqueue(tensors, scratch, private))
+        count = len(tensors) - len(self.context.outputs)
+        self._graph, self._memory = graph, memory
+        self._inputs, self._outputs = tensors[:count], tensors[count:]
+
+    def __call__(self, inputs: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:
+        for ours, theirs in zip(self._inputs, inputs, strict=True):
+            ours.copy_(theirs)
+        self._graph.launch(stream)
+        return [output.clone() for output in self._outputs]
