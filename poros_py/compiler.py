@@ -96,6 +96,7 @@ class Compilation:
                 report.agreement += verifier.agreement
             assembly = self.assemblies[index]
             report.engines += assembly.engines
+            report.rewrites += assembly.rewrites
             report.fallbacks += assembly.fallbacks
             report.kept_in_float32 += [
                 explained(assembler.nodes[key], reason)

@@ -52,6 +52,7 @@ class Report:
     conditions: list[str] = field(default_factory=list)
     """What the model asks of sizes within their ranges. Each call is checked."""
     agreement: list[Agreement] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -74,6 +75,8 @@ class Report:
         for title, ops in (("In PyTorch", self.fallbacks), ("In float32", self.kept_in_float32)):
             rows = [(each.op, n, each.reason, each.source) for each, n in Counter(ops).items()]
             yield from _table((title, "Times", "Reason", "Source"), rows)
+        if self.rewrites:
+            yield Text(f"Rewritten for speed: {', '.join(self.rewrites)}")
         yield from _table(("Checked on each call",), [(each,) for each in self.conditions])
         yield from _table(
             ("Compared with the source at", "Largest error", "Relative L2"),

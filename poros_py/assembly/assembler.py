@@ -17,7 +17,13 @@ from poros_py.graph.types import all_nodes, copy_graph, type_of
 from poros_py.graph.variant import Variant
 from poros_py.lowering.affine import fold_affine
 from poros_py.lowering.partition import Part
-from poros_py.lowering.precision import HALVES, apply_precision
+from poros_py.lowering.precision import apply_precision
+from poros_py.lowering.rewrites import (
+    AFTER_PRECISION,
+    BEFORE_PRECISION,
+    WORKAROUNDS,
+    apply_rewrites,
+)
 from poros_py.lowering.selection import Selector
 from poros_py.network.translation import translate
 from poros_py.options import Options
@@ -37,6 +43,7 @@ class Overrides:
 
     in_torch: Mapping[int, str] = field(default_factory=dict)
     in_float32: Mapping[int, str] = field(default_factory=dict)
+    skipped_rewrites: frozenset[str] = frozenset()
 
     def with_torch(self, keys: Sequence[int] | Set[int], reason: str) -> "Overrides":
         return dataclasses.replace(self, in_torch={**dict.fromkeys(keys, reason), **self.in_torch})
@@ -52,6 +59,7 @@ class Assembly:
     """The lowered graph."""
     overrides: Overrides
     engines: list[EngineSummary]
+    rewrites: list[str]
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -98,20 +106,27 @@ class Assembler:
                 overrides = overrides.with_torch(keys, reason)
 
     def _assemble(self, overrides: Overrides) -> Assembly:
-        graph = self._lower(overrides)
+        graph, rewrites = self._lower(overrides)
         scheduler = Scheduler(self.options, self.states, self._build)
         route = scheduler.route(graph, self.variant)
-        return Assembly(route, graph, overrides, scheduler.summaries)
+        return Assembly(route, graph, overrides, scheduler.summaries, rewrites)
 
-    def _lower(self, overrides: Overrides) -> Graph:
+    def _lower(self, overrides: Overrides) -> tuple[Graph, list[str]]:
+        """Also gives the rewrites that were made."""
         log.debug("Converting ops")
         graph, ranges = copy_graph(self.variant.graph), self.variant.ranges
-        Selector(ranges, overrides.in_torch, self.options.torch_ops).run(graph)
+        precision, skipped = self.options.precision, overrides.skipped_rewrites
+        selector = Selector(ranges, overrides.in_torch, self.options.torch_ops)
+        selector.run(graph)
         blocks = [node.meta["block"] for node in all_nodes(graph) if "block" in node.meta]
+        made = []
         for block in [*blocks, graph]:
-            fold_affine(block, HALVES.get(self.options.precision))
-            apply_precision(block, self.options.precision, ranges, overrides.in_float32)
-        return graph
+            made += apply_rewrites(block, BEFORE_PRECISION, selector, skipped)
+            fold_affine(block, precision)
+            apply_precision(block, precision, ranges, overrides.in_float32)
+            made += apply_rewrites(block, AFTER_PRECISION, selector, skipped)
+            apply_rewrites(block, WORKAROUNDS, selector)
+        return graph, list(dict.fromkeys(made))
 
     def _build(self, part: Part) -> Engine:
         log.debug("Building an engine of %d ops", len(part.nodes))

@@ -9,6 +9,7 @@ from poros_py.network import Network, Tensor, Unsupported, converter
 
 aten = torch.ops.aten
 
+FUSED_WIDTHS = range(16, 129, 16)
 Results = list[Tensor | None]
 
 
@@ -29,9 +30,12 @@ def attention(
         raise Unsupported("its dropout draws random numbers; is the model in eval()?")
     if scale is None:
         scale = 1 / net.tensor(query.shape[-1]).widened().sqrt()
-    # Scores are float32, as in PyTorch's kernels: in a half, large ones are too coarse.
-    keys = _for_each_head(key, query)
-    scores = net.matmul(query, keys, transpose_b=True, widened=True) * scale
+    keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    if _fuses(query, value):
+        scaled = (query * scale).to(query.dtype)  # First, so that the scores do not overflow.
+        scores = net.matmul(scaled, keys, transpose_b=True)
+    else:  # In float32, as in PyTorch's kernels.
+        scores = net.matmul(query, keys, transpose_b=True, widened=True) * scale
     bias, is_masked = None, None
     if mask is not None:
         bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
@@ -42,8 +46,17 @@ def attention(
         if mask is not None:
             bias, is_masked = _without_masked_rows(net, bias.with_rank(2))
         scores = scores + bias.to(scores.dtype)
-    result = net.matmul(net.softmax(scores, -1).to(value.dtype), _for_each_head(value, query))
+    if is_masked is not None and is_masked.shape[-2].is_always(1):
+        values, is_masked = net.where(is_masked, 0.0, values), None  # This costs no kernel.
+    result = net.matmul(net.softmax(scores, -1).to(value.dtype), values)
     return result if is_masked is None else net.where(is_masked, 0.0, result)
+
+
+def _fuses(query: Tensor, value: Tensor) -> bool:
+    """Whether TensorRT has one kernel for it. That rounds the scores, too much for bfloat16."""
+    width = query.shape[-1]
+    is_usual = width.is_static and int(width) in FUSED_WIDTHS and width.is_always(value.shape[-1])
+    return is_usual and query.ndim == 4 and query.dtype == torch.float16
 
 
 @converter(aten._scaled_dot_product_flash_attention.default)

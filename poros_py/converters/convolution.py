@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from poros_py.network import Network, Tensor, Unsupported, converter, trt
-from poros_py.network.float32 import Summed, exact_product
+from poros_py.network.float32 import exact_convolution
 from poros_py.network.size import SizeLike
 
 aten = torch.ops.aten
@@ -135,8 +135,7 @@ def _convolved(
     if len(windows) == 3 and x.dtype == torch.float16:
         # Its float16 3-D kernels lose a digit. TF32 holds each operand exactly.
         return product(x.widened(), weight.widened()).reshape(shape)
-    summed = Summed(1, 1, math.prod(taps)) if groups == 1 else None
-    return exact_product(product, x, weight, summed).reshape(shape)
+    return exact_convolution(product, x, weight, groups).reshape(shape)
 
 
 def _biased(x: Tensor, bias: Tensor | None, rank: int) -> Tensor:

@@ -4,17 +4,21 @@ TensorRT's pooling layer serves where it is sure to agree. Its way of rounding u
 PyTorch's, and it has no dilation, indices or uneven windows: those are gathered tap by tap.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from poros_py.graph.types import HALF_DTYPES
 from poros_py.network import Network, Size, Tensor, Unsupported, converter, trt
 
 aten = torch.ops.aten
 
 MAX_WINDOW_VOLUME = 99_999
+MAX_SLICES = 9
 
 Maxima = Tensor | tuple[Tensor, Tensor | None]
 
@@ -60,6 +64,14 @@ def max_pool(
     if _wants_indices(net) or max(dilation) > 1 or not _layer_takes(x, axes):
         taps = [_sliding_taps(net, *each) for each in zip(axes, dilation, strict=True)]
         return _gathered_max(net, x, taps)
+    if (
+        x.dtype in HALF_DTYPES
+        and x.ndim == 4
+        and len(axes) == 2
+        and Size.product(window) <= MAX_SLICES
+    ):
+        result = _max_of_slices(net, x, axes)
+        return result if len(net.results) == 1 else (result, None)
     after = [
         min(max(axis.overhang.max, 0), int(axis.window) - 1) if ceil_mode else axis.padding
         for axis in axes
@@ -186,6 +198,17 @@ def _pooled(
     for dim, axis in enumerate(axes, start=-len(axes)):
         result = result.slice(dim, 0, axis.windows)
     return result
+
+
+def _max_of_slices(net: Network, x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """One fused kernel, as fast as the layer, that keeps NaN. Padding repeats the window's edge."""
+    last = x.permute([0, 2, 3, 1])  # As convolutions lay halves out.
+    shape = [x.shape[0], *(axis.windows for axis in axes), x.shape[1]]
+    steps = [1, *(axis.stride for axis in axes), 1]
+    mode = trt.SampleMode.CLAMP if any(a.padding or a.overhang.max > 0 for a in axes) else None
+    starts = itertools.product(*(range(-a.padding, int(a.window) - a.padding) for a in axes))
+    taps = [net.slice(last, [0, *start, 0], shape, steps, mode) for start in starts]
+    return functools.reduce(Tensor.maximum, taps).permute([0, 3, 1, 2])
 
 
 def _sliding_taps(net: Network, axis: Axis, dilation: int) -> Taps:

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from poros_py.graph.placement import Place, place_of
 from poros_py.graph.types import (
+    HALF_DTYPES,
     add_constant,
     constant_of,
     named_arguments,
     remove_dead_nodes,
     type_of,
 )
-from poros_py.network.registry import is_built_in
+from poros_py.lowering.precision import HALVES
+from poros_py.lowering.rewrites.matching import is_ours
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten._convolution)
@@ -23,19 +24,18 @@ Affine = tuple[Any, Any]
 """A scale and a shift in float64, each for all channels or for each."""
 
 
-def fold_affine(graph: Graph, half: torch.dtype | None) -> None:
-    """`half` is the dtype that float32 weights are going to be cast to."""
+def fold_affine(graph: Graph, precision: str | None) -> None:
+    """Not in true float32, where rounding the weights again would be the largest error left."""
     for node in list(graph.nodes):
-        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS and _is_ours(node):
-            _fold(node, half)
+        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS and is_ours(node):
+            is_half = type_of(node).dtype in HALF_DTYPES
+            if precision != "fp32" and (precision or is_half):
+                _fold(node, HALVES.get(precision))
     remove_dead_nodes(graph)
 
 
-def _is_ours(node: Node) -> bool:
-    return place_of(node) is Place.ENGINE and is_built_in(node.target)
-
-
 def _fold(conv: Node, half: torch.dtype | None) -> None:
+    """`half` is the dtype that float32 weights are going to be cast to."""
     given = named_arguments(conv)
     kernel, bias = constant_of(given["weight"]), _value(given["bias"], 0.0)
     if kernel is None or bias is None or given.get("transposed"):
@@ -61,7 +61,7 @@ def _fold(conv: Node, half: torch.dtype | None) -> None:
 
 def _step_after(x: Node) -> tuple[Node, Affine] | None:
     """The only use of `x`, if that scales and shifts its channels by constants."""
-    if len(x.users) != 1 or not _is_ours(user := next(iter(x.users))):
+    if len(x.users) != 1 or not is_ours(user := next(iter(x.users))):
         return None
     result = user
     if isinstance(type_of(user), list):

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from poros_py.graph.evaluation import CONTROL_FLOW
 from poros_py.graph.origin import origin_of
 from poros_py.graph.placement import Place, keep_in_torch, place_of
 from poros_py.graph.symbols import Ranges
-from poros_py.graph.torch_private import HigherOrderOperator, OpOverload
+from poros_py.graph.torch_private import HigherOrderOperator, OpOverload, pytree
 from poros_py.graph.types import (
     TensorType,
     add_constant,
@@ -46,13 +46,15 @@ class Selector:
     """`kept` gives the reason for each captured node, by its key, that is to stay in PyTorch."""
 
     def __init__(self, ranges: Ranges, kept: Mapping[int, str], torch_ops: Set[str]) -> None:
-        self._ranges = ranges
+        self.ranges = ranges
         self._kept = kept
         self._torch_ops = torch_ops
+        self._listings: dict[Definition, Definition] = {}
+        """Each function as one that returns a list. Traces are kept by their function."""
 
     @functools.cached_property
     def _decomposer(self) -> Decomposer:
-        return Decomposer(self._ranges)
+        return Decomposer(self.ranges)
 
     def run(self, graph: Graph) -> None:
         for node in list(graph.nodes):
@@ -64,6 +66,31 @@ class Selector:
             elif node.op == "call_function" and (node.users or has_effect(node)):
                 self._select(node)
         remove_dead_nodes(graph)
+
+    def replace(self, nodes: Sequence[Node], function: Definition, args: tuple[Any, ...]) -> bool:
+        """Puts a function's results in the nodes' places, if all of it converts."""
+        graph, types = nodes[0].graph, [type_of(node) for node in nodes]
+        with graph.inserting_before(nodes[0]):
+            call = graph.call_function(function, args)
+            results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(nodes))]
+        for operand in call.all_input_nodes:
+            if operand.op == "get_attr" and operand > call:
+                call.prepend(operand)
+        call.meta.update(nodes[0].meta, type=types)
+        for result, type in zip(results, types, strict=True):
+            result.meta["type"] = type
+        holder = graph.call_function(tuple, (results,))
+        listing = self._listings.setdefault(function, lambda *a: pytree.tree_leaves(function(*a)))
+        is_done = self._decompose(call, listing, ()) is None
+        replacements: Any = holder.args[0]
+        graph.erase_node(holder)
+        if is_done:
+            for node, replacement in zip(nodes, replacements, strict=True):
+                node.replace_all_uses_with(replacement)
+        else:
+            _erase_readers(call)
+            graph.erase_node(call)
+        return is_done
 
     def _select(self, node: Node) -> None:
         if _is_bookkeeping(node):
@@ -87,10 +114,10 @@ class Selector:
             return "it draws random numbers, which only PyTorch can match; is the model in eval()?"
         if has_effect(node):
             return "it writes in place"
-        if (reason := why_not(node, self._ranges)) is None:
+        if (reason := why_not(node, self.ranges)) is None:
             node.meta["place"] = Place.ENGINE
             return None
-        if beyond_engines(node, self._ranges) or node.target in within or len(within) > MAX_DEPTH:
+        if beyond_engines(node, self.ranges) or node.target in within or len(within) > MAX_DEPTH:
             return reason
         failures = []
         for definition in definitions_of(node.target):

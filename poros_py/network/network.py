@@ -9,7 +9,7 @@ from poros_py.errors import Unsupported
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.network.binding import Elementwise, Reduction, trt
 from poros_py.network.definition import Definition, trt_dtype
-from poros_py.network.float32 import Summed, exact_product
+from poros_py.network.float32 import Summed, exact_matmul
 from poros_py.network.size import Size, SizeLike, broadcast
 from poros_py.network.tensor import Axes, Operand, Tensor, result_dtype
 
@@ -251,7 +251,7 @@ class Network(Definition):
 
         if widened and a.dtype in HALF_DTYPES:
             return product(a.widened(), b.widened())  # TF32 holds a half exactly.
-        return exact_product(product, a, b, Summed(-1, -1 if transpose_b else -2), joined=True)
+        return exact_matmul(product, a, b, Summed(-1, -1 if transpose_b else -2))
 
 
 def axes_mask(axes: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from poros_py.errors import BuildError
 from poros_py.graph.symbols import corner, evaluate
-from poros_py.network.binding import IS_RTX, LOGGER, trt
+from poros_py.network.binding import LOGGER, trt
 from poros_py.network.definition import builder
 from poros_py.network.network import Network
 
@@ -55,8 +55,6 @@ def build_plan(net: Network) -> Plan:
         LOGGER.take_errors()
         config = builder().create_builder_config()
         config.set_flag(trt.BuilderFlag.STRICT_NANS)
-        if IS_RTX:
-            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # CUDA graphs need it.
         if net.exact_float32:
             config.clear_flag(trt.BuilderFlag.TF32)
         varying = [x.raw.name for x in net.inputs if not all(size.is_static for size in x.shape)]

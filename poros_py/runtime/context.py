@@ -11,7 +11,7 @@ from poros_py.errors import BuildError, PorosError
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, ContextFactory, trt
 from poros_py.network.plan import Plan
 
-ALIGNMENT = 256
+ALIGNMENT = 512
 """Bytes to which TensorRT wants each address aligned."""
 Shapes = tuple[tuple[int, ...], ...]
 

@@ -4,6 +4,7 @@ PyTorch's own capture takes over its random generator and a stream that any thre
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,11 +24,14 @@ def _checked(answer: tuple[Any, ...]) -> Any:
     return answer[-1]
 
 
+@functools.cache
+def _primary_context(index: int) -> Any:
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+
+
 def use_device(index: int) -> None:
     """Gives this thread the device's context, which a new thread lacks until PyTorch needs it."""
-    device = _checked(driver.cuDeviceGet(index))
-    _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
-    driver.cuDevicePrimaryCtxRelease(device)
+    _checked(driver.cuCtxSetCurrent(_primary_context(index)))
 
 
 class Event:

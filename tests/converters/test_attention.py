@@ -122,3 +122,16 @@ def test_the_fused_ops_of_a_traced_encoder():
     assert "_native_multi_head_attention" in str(traced.inlined_graph)
     assert "_transformer_encoder_layer_fwd" in str(traced.inlined_graph)
     check(traced, (x,))
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_fused_half_attention_with_whole_tiles_and_rows_masked(rows):
+    query, key, value = torch.randn(3, 3, 2, 300, 32).half()
+    keep = (torch.arange(300) >= torch.tensor([[0], [290], [300]]))[:, None, None]
+    keep = keep & (torch.rand(rows, 300) < 0.9)
+    check(attention, (query, key, value, keep))
+
+
+def test_fused_half_attention_over_a_range():
+    x = Input(min=(1, 2, 1, 16), max=(2, 2, 200, 16), dtype=torch.float16)
+    check(lambda x: attention(x, x.flip(-1), x * 2, is_causal=True), (x,))

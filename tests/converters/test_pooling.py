@@ -126,3 +126,13 @@ def test_integers_beyond_float64():
 def test_sums_of_halves_do_not_overflow(dtype):
     x = (torch.rand(1, 2, 8, 5) * 60_000).to(dtype)
     check(lambda x: (max_pools(x)[:2], avg_pools(x)[:4], adaptive_pools(x, (1, 3))), (x,))
+
+
+@pytest.mark.parametrize(
+    "settings", [(3, 2, 1), (2, 2), ((3, 2), (2, 3), (1, 0), 1, True), (3, 3, 1, 1, True)], ids=str
+)
+def test_small_windows_of_halves_keep_nan_and_ignore_the_padding(settings):
+    x = -torch.rand(2, 8, 9, 11).half()
+    x[0, 1, 4, 4], x[1, 2] = torch.nan, -torch.inf
+    images = Input(min=(1, 8, 3, 3), max=(2, 8, 12, 14), example=x)
+    check(lambda x: F.max_pool2d(x, *settings), (images,), atol=0)

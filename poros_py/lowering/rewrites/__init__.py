@@ -1,0 +1,53 @@
+"""Rewrites that give TensorRT a graph which it runs faster, in float16 and bfloat16.
+
+Each matches a pattern, and says in PyTorch calls what is to stand for it.
+"""
+
+from collections.abc import Callable, Container
+
+from torch.fx import Graph, Node
+
+from poros_py.graph.types import remove_dead_nodes
+from poros_py.lowering.rewrites.channels import padded_channels
+from poros_py.lowering.rewrites.gelu import gelu_in_product, written_out_gelu
+from poros_py.lowering.rewrites.heads import merged_heads
+from poros_py.lowering.rewrites.masks import narrow_mask
+from poros_py.lowering.rewrites.matching import Rewriter, is_ours
+from poros_py.lowering.rewrites.pooling import mean_as_product, pool_after_convolution
+from poros_py.lowering.rewrites.rows import unused_rows
+from poros_py.lowering.rewrites.small_maps import kept_apart, one_position, product_per_tap
+from poros_py.lowering.rewrites.stems import patches_as_product, taps_as_channels
+from poros_py.lowering.selection import Selector
+
+Rewrite = Callable[[Rewriter, Node], bool]
+BEFORE_PRECISION: tuple[Rewrite, ...] = (written_out_gelu,)
+AFTER_PRECISION: tuple[Rewrite, ...] = (
+    unused_rows,
+    narrow_mask,
+    merged_heads,
+    gelu_in_product,
+    patches_as_product,
+    taps_as_channels,
+    padded_channels,
+    one_position,
+    product_per_tap,
+    mean_as_product,
+    pool_after_convolution,
+)
+WORKAROUNDS: tuple[Rewrite, ...] = (kept_apart,)
+"""For faults of TensorRT, so never skipped."""
+
+
+def apply_rewrites(
+    graph: Graph, rewrites: tuple[Rewrite, ...], selector: Selector, skipped: Container[str] = ()
+) -> list[str]:
+    """The names of those that changed the graph."""
+    rewriter, applied = Rewriter(selector), []
+    for rewrite in (each for each in rewrites if each.__name__ not in skipped):
+        changes = [
+            rewrite(rewriter, node) for node in list(graph.nodes) if node.users and is_ours(node)
+        ]
+        if any(changes):
+            applied.append(rewrite.__name__)
+            remove_dead_nodes(graph)
+    return applied

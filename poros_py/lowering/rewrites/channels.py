@@ -1,0 +1,45 @@
+"""Tensor cores load channels eight at a time, and other counts get far slower kernels."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from poros_py.lowering.rewrites.matching import Rewriter, convolution_of, is_half, is_ours
+
+aten = torch.ops.aten
+CHANNEL_STEP = 8
+_ACTIVATIONS = (aten.relu.default, aten.silu.default, aten.hardswish.default, aten.gelu.default)
+
+
+def padded_channels(rewriter: Rewriter, node: Node) -> bool:
+    """Widens the map between two convolutions that only an activation separates."""
+    second = convolution_of(node)
+    if second is None or not is_half(node) or second.inputs % CHANNEL_STEP == 0:
+        return False
+    activation = second.x
+    if not is_ours(activation, *_ACTIVATIONS) or activation.kwargs or len(activation.users) > 1:
+        return False
+    before = activation.all_input_nodes[0]
+    first = convolution_of(before)
+    if first is None or len(before.users) > 1:
+        return False
+    return rewriter.replace(node, _widened, first.x, first[1:], activation.target, second[1:])
+
+
+Settings = tuple[Tensor, Tensor | None, list[int], list[int]]
+
+
+def _widened(
+    x: Tensor, first: Settings, activation: Callable[[Tensor], Tensor], second: Settings
+) -> Tensor:
+    """Channels are doubled, and each twin counts half. Zeros would turn an infinity into NaN."""
+    (before, bias, *moves), (after, *rest) = first, second
+    while missing := min(-len(before) % CHANNEL_STEP, len(before)):
+        before = torch.cat([before, before[:missing]])
+        bias = None if bias is None else torch.cat([bias, bias[:missing]])
+        halves = after[:, :missing] / 2
+        after = torch.cat([halves, after[:, missing:], halves], 1)
+    return F.conv2d(activation(F.conv2d(x, before, bias, *moves)), after, *rest)  # type: ignore[call-overload,no-any-return]

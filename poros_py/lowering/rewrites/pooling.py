@@ -1,0 +1,84 @@
+"""Averages over the positions of a map."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from poros_py.graph.types import named_arguments, type_of
+from poros_py.lowering.rewrites.matching import (
+    Rewriter,
+    convolution_of,
+    is_half,
+    is_ours,
+    pair,
+    shape_of,
+)
+
+aten = torch.ops.aten
+MIN_ELEMENTS = 2**20
+MIN_AREA = 196
+MAX_AREA = 2**14
+"""Its inverse is the least normal float16."""
+_PRODUCT_ROWS = 8
+
+
+def mean_as_product(rewriter: Rewriter, node: Node) -> bool:
+    """TensorRT's reduction reads a large map, whose channels lie last, at a tenth of the speed."""
+    if not is_half(node) or not _is_mean_of_maps(node):
+        return False
+    x = node.all_input_nodes[0]
+    batch, channels, height, width = shape_of(x)
+    area = height * width
+    if not isinstance(area * channels, int) or not MIN_AREA <= area <= MAX_AREA or channels % 8:
+        return False
+    if rewriter.usual(batch) * channels * area < MIN_ELEMENTS or not _follows_convolution(x):
+        return False
+    return rewriter.replace(node, _summed, x, len(shape_of(node)) == 4)
+
+
+def _is_mean_of_maps(node: Node) -> bool:
+    if node.target is aten.adaptive_avg_pool2d.default:
+        return shape_of(node)[2:] == (1, 1)
+    if node.target is not aten.mean.dim:
+        return False
+    given = named_arguments(node)
+    operand, axes = type_of(given["self"]), {axis % 4 for axis in given["dim"] or ()}
+    return len(operand.shape) == 4 and axes == {2, 3} and operand.dtype == type_of(node).dtype
+
+
+def _follows_convolution(x: Node) -> bool:
+    for _ in range(4):
+        if "conv" in str(x.target) or not x.all_input_nodes:
+            break
+        x = x.all_input_nodes[0]
+    return "conv" in str(x.target)
+
+
+def _summed(x: Tensor, keeps_axes: bool) -> Tensor:
+    batch, channels, height, width = x.shape
+    share = 2.0 ** -math.ceil(math.log2(height * width))  # Exact, and the sum cannot overflow.
+    shares = torch.full((1, _PRODUCT_ROWS, height * width), share, dtype=x.dtype)
+    total = (shares @ x.permute(0, 2, 3, 1).reshape(batch, -1, channels)).select(1, 0)
+    mean = (total.float() * (1 / (share * height * width))).to(x.dtype)
+    return mean.unflatten(1, (-1, 1, 1)) if keeps_axes else mean
+
+
+def pool_after_convolution(rewriter: Rewriter, node: Node) -> bool:
+    """An average commutes with a pointwise convolution, which may leave far fewer channels."""
+    conv = convolution_of(node)
+    if conv is None or not is_half(node) or not conv.is_pointwise or 2 * conv.outputs > conv.inputs:
+        return False
+    if not is_ours(conv.x, aten.avg_pool2d.default) or len(conv.x.users) > 1:
+        return False
+    x, *settings = (given := named_arguments(conv.x)).values()
+    if pair(given["stride"]) != (1, 1) or given["divisor_override"] is not None:
+        return False
+    return rewriter.replace(node, _pooled_last, x, conv.weight, conv.bias, settings)
+
+
+def _pooled_last(x: Tensor, weight: Tensor, bias: Tensor | None, settings: list[object]) -> Tensor:
+    pooled: Tensor = aten.avg_pool2d.default(F.conv2d(x, weight), *settings)
+    return pooled if bias is None else pooled + bias.reshape(-1, 1, 1)

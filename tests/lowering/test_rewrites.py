@@ -1,0 +1,235 @@
+"""Each rewrite is made where it should be, and changes neither the graph's nor the engine's result."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import poros_py as poros
+from poros_py.compiler import Compilation
+from poros_py.frontends.request import Request
+from poros_py.graph.evaluation import run_graph
+from poros_py.lowering import rewrites
+from poros_py.lowering.rewrites import gelu, small_maps
+from poros_py.options import Options
+from poros_py.testing import assert_matches, check
+from poros_py.verification.trial import trials_for
+
+HALF = torch.float16
+
+
+class Calls(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def half(*shape):
+    return torch.randn(shape).half()
+
+
+def images(low, high):
+    return poros.Input(min=low, max=high, dtype=HALF)
+
+
+def attend(query, key, value, x, keep):
+    def heads(layer):
+        return layer(x).view(*x.shape[:2], -1, 16).transpose(1, 2)
+
+    everyone = torch.ones(x.shape[1], 1, dtype=torch.bool, device=x.device)
+    mask = (everyone & keep[:, None, None]).expand(-1, 1, x.shape[1], -1)
+    return F.scaled_dot_product_attention(
+        heads(query), heads(key), heads(value), mask, enable_gqa=True
+    )
+
+
+def attention(key_width=32, bias=True):
+    layers = (nn.Linear(32, width, bias) for width in (32, key_width, key_width))
+    keep = torch.tensor([[True] * 5 + [False] * 3, [False] * 3 + [True] * 5])
+    return Calls(attend, *layers), half(2, 8, 32), keep
+
+
+def last_block(dim):
+    def classify(first, norm, second, x):
+        y = x + second(F.gelu(first(norm(x))))
+        return norm(y).select(dim, -2)
+
+    return Calls(classify, nn.Linear(16, 32), nn.LayerNorm(16), nn.Linear(32, 16))
+
+
+def excite(width, *layers):
+    middle = (nn.Conv2d(16, width, 1), *layers, nn.Conv2d(width, 16, 1))
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), *middle)
+
+
+def after_linear(function):
+    return Calls(lambda layer, x: function(layer(x) * 1), nn.Linear(8, 8)), half(2, 5, 8) * 4
+
+
+def gelu_by_tanh(x, cubic=0.044715):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + cubic * x**3)))
+
+
+def large_mean(mean):
+    return Calls(lambda conv, x: mean(conv(x).relu()), nn.Conv2d(8, 64, 1))
+
+
+CASES = {
+    "written_out_gelu": [
+        lambda: after_linear(lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2)))),
+        lambda: after_linear(gelu_by_tanh),
+    ],
+    "unused_rows": [
+        lambda: (last_block(1), images((1, 2, 16), (3, 9, 16))),
+        lambda: (last_block(0), half(3, 4, 16)),
+    ],
+    "narrow_mask": [attention],
+    "merged_heads": [lambda: attention(key_width=16, bias=False)],
+    "gelu_in_product": [
+        lambda: (nn.Sequential(nn.Linear(8, 16), nn.GELU()), images((1, 1, 8), (3, 9, 8))),
+        lambda: (nn.Sequential(nn.Linear(8, 16, False), nn.GELU("tanh")), half(8) * 9),
+    ],
+    "patches_as_product": [
+        lambda: (nn.Conv2d(3, 8, (4, 5), (4, 5)), images((1, 3, 4, 5), (2, 3, 14, 17))),
+        lambda: (
+            Calls(lambda f, x: f(x).permute(0, 2, 3, 1), nn.Conv2d(1, 8, 4, 4)),
+            half(2, 1, 8, 9),
+        ),
+    ],
+    "taps_as_channels": [
+        lambda: (nn.Conv2d(3, 64, 7, 2, 3), images((1, 3, 5, 5), (2, 3, 18, 21))),
+        lambda: (nn.Conv2d(4, 64, (2, 3), (1, 3), (1, 0), bias=False), half(1, 4, 9, 11)),
+    ],
+    "padded_channels": [
+        lambda: (excite(3, nn.SiLU()), half(2, 16, 3, 3)),
+        lambda: (
+            nn.Sequential(nn.Conv2d(8, 10, 3, 2, 1), nn.ReLU(), nn.Conv2d(10, 8, 2)),
+            half(1, 8, 7, 7),
+        ),
+    ],
+    "one_position": [lambda: (excite(8), images((1, 16, 1, 1), (4, 16, 5, 5)))],
+    "product_per_tap": [
+        lambda: (nn.Sequential(nn.Conv2d(256, 16, 3, 2, 1), nn.ReLU()), half(2, 256, 5, 6)),
+        lambda: (nn.Conv2d(352, 8, (2, 3), (1, 2), (0, 2), bias=False), half(1, 352, 4, 5)),
+    ],
+    "mean_as_product": [
+        lambda: (large_mean(nn.AdaptiveAvgPool2d(1)), images((1, 8, 30, 70), (8, 8, 30, 70))),
+        lambda: (large_mean(lambda x: x.mean((-1, 2))), half(1, 8, 128, 128) + 40),
+    ],
+    "pool_after_convolution": [
+        lambda include=include: (
+            nn.Sequential(nn.AvgPool2d(3, 1, 1, count_include_pad=include), nn.Conv2d(16, 8, 1)),
+            half(2, 16, 5, 6),
+        )
+        for include in (True, False)
+    ],
+}
+NEAR_MISSES = {
+    "written_out_gelu": lambda: after_linear(lambda x: gelu_by_tanh(x, 0.0448)),
+    "unused_rows": lambda: (
+        Calls(lambda f, x: ((y := f(x))[:, 0], y), nn.Linear(8, 8)),
+        half(2, 3, 8),
+    ),
+    "patches_as_product": lambda: (nn.Conv2d(3, 8, 4, 4, 1), half(1, 3, 8, 8)),
+    "taps_as_channels": lambda: (nn.Conv2d(3, 64, 3, dilation=2), half(1, 3, 8, 8)),
+    "one_position": lambda: (nn.Conv2d(8, 8, 1, padding=1), half(1, 8, 1, 1)),
+    "product_per_tap": lambda: (nn.Conv2d(512, 16, 3, groups=2), half(1, 512, 4, 4)),
+    "pool_after_convolution": lambda: (
+        nn.Sequential(nn.AvgPool2d(3, 1), nn.Conv2d(16, 8, 1, padding=1)),
+        half(1, 16, 5, 5),
+    ),
+}
+
+
+def lowered(model, *inputs, precision=None, torch_ops=frozenset()):
+    request = Request.of(model, inputs, None)
+    return Compilation(request, Options(precision, True, torch_ops, torch.device("cpu")))
+
+
+def test_every_rewrite_has_a_case():
+    assert {each.__name__ for each in rewrites.BEFORE_PRECISION + rewrites.AFTER_PRECISION} == set(
+        CASES
+    )
+
+
+@pytest.mark.parametrize(("name", "index"), [(n, i) for n in CASES for i in range(len(CASES[n]))])
+def test_a_rewrite_is_made_and_changes_nothing(name, index):
+    model, *inputs = CASES[name][index]()
+    compilation = lowered(model.half(), *inputs)
+    for variant, assembly in zip(
+        compilation.captured.variants, compilation.assemblies, strict=True
+    ):
+        for trial in trials_for(compilation.request, variant):
+            (result,) = run_graph(assembly.graph, trial.inputs, trial.sizes, lambda *_: None)
+            assert_matches(result, trial.expected, max_error=3e-3)
+    assert name in check(model, inputs).report.rewrites
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_left_alone(name):
+    model, *inputs = NEAR_MISSES[name]()
+    assert name not in lowered(model.half(), *inputs).assemblies[0].rewrites
+
+
+@pytest.mark.parametrize("name", ["taps_as_channels", "padded_channels", "product_per_tap"])
+def test_a_nan_reaches_no_further(name):
+    model, x = CASES[name][1]()
+    x[0, 1, 2, 3] = math.nan
+    model = (
+        model if name != "padded_channels" else nn.Sequential(model[0], nn.SiLU(), model[2])
+    ).half()
+    assert 0 < model(x).isnan().sum() < model(x).numel()
+    assert name in check(model, (x,)).report.rewrites
+
+
+def test_rewrites_follow_the_precision_and_spare_what_stays_in_pytorch():
+    model, x = nn.Conv2d(3, 8, 4, 4), torch.randn(1, 3, 8, 8)
+    assert lowered(model, x).assemblies[0].rewrites == []
+    assert lowered(model, x, precision="bf16").assemblies[0].rewrites == ["patches_as_product"]
+    for op in ("aten.conv2d", "aten.linear"):
+        assert not lowered(model, x, precision="fp16", torch_ops={op}).assemblies[0].rewrites
+
+
+@pytest.mark.parametrize("kind", gelu.POLYNOMIALS)
+def test_the_polynomials_are_gelu(kind):
+    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([-65504.0, 65504.0])])[:, None]
+    ours = gelu._fused(x, torch.ones(1, 1), None, kind)
+    assert_matches(ours, F.gelu(x, approximate=kind), atol=5e-6)
+
+
+def test_wide_pointwise_convolutions_are_kept_apart(monkeypatch):
+    monkeypatch.setattr(small_maps, "MERGES_POINTWISE_CONVOLUTIONS", True)
+    model = nn.Sequential(nn.Conv2d(8, 256, 1), nn.Conv2d(256, 256, 1)).half()
+    assert "aten.isnan.default" in check(model, (half(1, 8, 3, 3),)).report.engines[0].ops
+
+
+def scaled(conv, norm, x):
+    by_channel = torch.arange(1.0, 5.0, device=x.device).reshape(4, 1, 1)
+    return (norm(0.5 * conv(x) + 1) - by_channel) / by_channel
+
+
+@pytest.mark.parametrize(
+    ("function", "precision", "ops"),
+    [
+        (scaled, "tf32", 1),
+        (scaled, None, 6),
+        (lambda conv, _, x: 2 - conv(x), "tf32", 2),
+        (lambda conv, _, x: conv(x) * torch.arange(4.0, device=x.device), "tf32", 2),
+        (lambda conv, _, x: (y := conv(x)) * 2 + y, "tf32", 3),
+        (lambda conv, _, x: conv(x * 1e3) * 1e-4, "fp16", 5),
+    ],
+)
+def test_scales_and_shifts_of_channels_fold_into_a_convolution(function, precision, ops):
+    norm = nn.BatchNorm2d(4).eval()
+    for statistic in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        nn.init.uniform_(statistic, 0.5, 2)
+    model = Calls(function, nn.Conv2d(4, 4, 3), norm)
+    assert (
+        len(check(model, (torch.randn(1, 4, 6, 6),), precision=precision).report.engines[0].ops)
+        == ops
+    )
