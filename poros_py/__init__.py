@@ -6,7 +6,8 @@ from poros_py._lazy import lazy_attributes
 from poros_py.errors import PorosError, Unsupported
 
 if TYPE_CHECKING:
-    from poros_py import testing
+    from poros_py import compat, testing
+    from poros_py.compiled import load
     from poros_py.compiler import compile
     from poros_py.frontends.paddle import paddle_rule
     from poros_py.graph.inputs import Input
@@ -17,10 +18,12 @@ else:
         __name__,
         {
             "Input": "poros_py.graph.inputs",
+            "compat": "poros_py.compat",
             "compile": "poros_py.compiler",
             "converter": "poros_py.network.registry",
             "diff": "poros_py.inspection",
             "inspect": "poros_py.inspection",
+            "load": "poros_py.compiled",
             "paddle_rule": "poros_py.frontends.paddle",
             "testing": "poros_py.testing",
         },
@@ -30,10 +33,12 @@ __all__ = [
     "Input",
     "PorosError",
     "Unsupported",
+    "compat",
     "compile",
     "converter",
     "diff",
     "inspect",
+    "load",
     "paddle_rule",
     "testing",
 ]

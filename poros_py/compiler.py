@@ -6,20 +6,19 @@ from typing import Any
 
 import torch
 
-import poros_py.converters  # noqa: F401
-from poros_py.assembly.assembler import Assembler, Assembly, Overrides, explained
+from poros_py.assembly.assembler import Overrides
+from poros_py.assembly.recipe import Recipe
+from poros_py.building import Build
+from poros_py.compiled import CompiledModel
 from poros_py.errors import PorosError
 from poros_py.frontends.capture import capture
 from poros_py.frontends.request import Request
 from poros_py.frontends.tracing import Tracer
-from poros_py.lowering.selection import ASKED_FOR
+from poros_py.graph.inputs import on_host
 from poros_py.network.registry import load_entry_points
 from poros_py.options import Options, checked_precision, executor_device, op_names
-from poros_py.report import Report
-from poros_py.runtime.model import CompiledModel
 from poros_py.verification.comparison import Tolerance
-from poros_py.verification.trial import trials_for
-from poros_py.verification.verifier import TOLERANCES, Verifier, coarsest_precision
+from poros_py.verification.verifier import TOLERANCES
 
 log = logging.getLogger("poros_py")
 
@@ -34,6 +33,8 @@ def compile(
     torch_ops: Iterable[Any] = (),
     executor: str = "auto",
     verify: bool = True,
+    device: torch.device | str | int | None = None,
+    tune: bool = False,
     cuda_graphs: bool = True,
     cache: bool = True,
 ) -> CompiledModel:
@@ -50,16 +51,20 @@ def compile(
         torch_ops: Ops to keep in PyTorch.
         executor: "gpu", "simulator", or "auto" for the GPU where there is one.
         verify: Whether to compare with the source at the smallest, usual and largest shapes.
+        device: The GPU to run on. The default is the model's or its inputs', else the current one.
+        tune: Whether to time the model without each rewrite for speed, and keep the fastest.
+        cuda_graphs: Whether engines replay CUDA graphs.
+        cache: Whether plans and kernels are kept on disk for the next time.
     """
     request = Request.of(model, inputs, kwargs)
-    device = executor_device(executor, request.device)
     options = Options(
         checked_precision(precision),
         fallback,
         op_names(torch_ops),
-        device,
+        executor_device(executor, request.device, device),
         cuda_graphs=cuda_graphs,
         cache=cache,
+        tune=tune,
     )
     return Compilation(request, options).finish(TOLERANCES if verify else None)
 
@@ -68,49 +73,34 @@ class Compilation:
     """The stages' results, for the tools that look inside."""
 
     def __init__(self, request: Request, options: Options) -> None:
+        if options.tune and options.executor != "gpu":
+            raise PorosError("tuning times real engines, so it needs a GPU; leave it out")
         load_entry_points()
         self.request = request
         self.options = options
         log.debug("Capturing %s", request.source.name)
         tracer = Tracer(request.source, request.signature, request.input_devices)
         self.captured = capture(tracer, request.signature.ranges)
-        states: dict[int, torch.Tensor] = {}
-        site = options.site()
-        self.assemblers = [
-            Assembler(each, options, states, site) for each in self.captured.variants
-        ]
-        self.assemblies = [assembler.assemble(Overrides()) for assembler in self.assemblers]
-        if not options.fallback:
-            _refuse_fallbacks(self.assemblies)
+        variants = self.captured.variants
+        self._build = Build(
+            Recipe(
+                request.source.name,
+                request.signature,
+                variants,
+                [Overrides() for _ in variants],
+                options,
+                list(map(str, self.captured.requirements)),
+                tracer.unused_weights(variants),
+                request.device,
+                examples=list(map(on_host, request.given)),
+            )
+        )
+        self.assemblers, self.assemblies = self._build.assemblers, self._build.assemblies
 
     def finish(self, tolerances: Mapping[str, Tolerance] | None) -> CompiledModel:
-        """Verifies, unless there are no tolerances, and hands the compiled model over."""
-        request, options = self.request, self.options
-        report = Report(request.source.name, options.executor, options.precision)
-        report.conditions = list(map(str, self.captured.requirements))
-        for index, assembler in enumerate(self.assemblers):
-            if tolerances is not None:
-                tolerance = tolerances[coarsest_precision(assembler)]
-                verifier = Verifier(assembler, trials_for(request, assembler.variant), tolerance)
-                self.assemblies[index] = verifier.verified(self.assemblies[index])
-                report.agreement += verifier.agreement
-            assembly = self.assemblies[index]
-            report.engines += assembly.engines
-            report.rewrites += assembly.rewrites
-            report.fallbacks += assembly.fallbacks
-            report.kept_in_float32 += [
-                explained(assembler.nodes[key], reason)
-                for key, reason in sorted(assembly.overrides.in_float32.items())
-                if assembler.nodes[key].op == "call_function"
-            ]
-        routes = [assembly.route for assembly in self.assemblies]
-        return CompiledModel(request.signature, routes, report, request.device)
-
-
-def _refuse_fallbacks(assemblies: Iterable[Assembly]) -> None:
-    fallbacks = dict.fromkeys(each for assembly in assemblies for each in assembly.fallbacks)
-    if unwanted := [f"\n  {each}" for each in fallbacks if not each.reason.endswith(ASKED_FOR)]:
-        raise PorosError(
-            "some ops do not convert; allow fallback, or write converters for them:"
-            + "".join(unwanted)
-        )
+        """Tunes if asked, verifies unless there are no tolerances, and hands the model over."""
+        if self.options.tune:
+            self._build.tune(self.request)
+        if tolerances is not None:
+            self._build.verify(self.request, tolerances)
+        return CompiledModel(self._build)

@@ -1,5 +1,6 @@
 """The options of a compilation, checked."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
+from poros_py.network.plan import Settings
 from poros_py.runtime.cache import DiskCache
 from poros_py.runtime.device import usable_gpu
 from poros_py.runtime.engine import Site
@@ -32,10 +34,18 @@ class Options:
     """Whether each real engine gets a simulation too, to compare it with or to inspect."""
     cuda_graphs: bool = True
     cache: bool = False
+    tune: bool = False
+    workspace_bytes: int | None = None
+    min_ops: int | None = None
+    """The fewest that an engine may have, in place of the usual rule."""
+    describes_layers: bool = False
 
     def site(self) -> Site:
         store = Store(DiskCache.configured() if self.cache else None)
-        return Site(Workspace(self.device), store, self.cuda_graphs, self.keep_simulations)
+        settings = Settings(self.workspace_bytes, self.describes_layers)
+        return Site(
+            Workspace(self.device), store, settings, self.cuda_graphs, self.keep_simulations
+        )
 
     @property
     def executor(self) -> str:
@@ -52,7 +62,10 @@ def checked_precision(precision: str | None) -> str | None:
     return precision
 
 
-def executor_device(executor: str, preferred: torch.device) -> torch.device:
+def executor_device(executor: str, preferred: torch.device, asked: Any = None) -> torch.device:
+    """`asked` is the GPU that the user named, if any; `preferred` is where the model is."""
+    if asked is not None:
+        preferred = _gpu_named(asked)
     if executor == "auto":
         executor = os.environ.get(EXECUTOR_VARIABLE) or executor
     if executor not in EXECUTORS:
@@ -62,6 +75,14 @@ def executor_device(executor: str, preferred: torch.device) -> torch.device:
     if executor == "auto":
         _say_simulated()
     return torch.device("cpu")
+
+
+def _gpu_named(name: Any) -> torch.device:
+    with contextlib.suppress(RuntimeError, TypeError):
+        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+        if device.type == "cuda":
+            return device
+    raise PorosError(f"device is {name!r}; name a GPU, such as 'cuda:0'")
 
 
 @functools.cache

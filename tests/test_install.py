@@ -17,6 +17,11 @@ OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-ver
 MODEL = """
 import poros_py, torch
 print(poros_py.__file__)
+torch._dynamo.lookup_backend("poros").__globals__["compile"] = lambda *args: (
+    print("backend:", len((fast := poros_py.compile(*args)).report.engines), "engine") or fast
+)
+assert torch.compile(lambda x: x.relu() + 1, backend="poros")(torch.ones(2)).tolist() == [2, 2]
+
 def make():
     return torch.nn.Conv2d(2, 2, 3), (torch.randn(1, 2, 5, 5),)
 """
@@ -62,3 +67,24 @@ def test_the_installed_command_works(package, tmp_path):
     result = json.loads(done.stdout)
     assert result["matches"] and len(result["report"]["engines"]) == 1
     assert str(site / "poros_py" / "__init__.py") in done.stderr
+    assert "backend: 1 engine" in done.stderr
+
+
+def test_the_example_package_adds_its_converter(tmp_path, poros_device):
+    source, site = tmp_path / "softcap", tmp_path / "site"
+    shutil.copytree(CHECKOUT / "examples" / "softcap", source)
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source)
+    path = os.pathsep.join(filter(None, [str(site), str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    settings = {"cwd": source / "tests", "env": {**os.environ, "PYTHONPATH": path}}
+
+    listed = json.loads(
+        run(sys.executable, "-m", "poros_py", "ops", "softcap", "--json", **settings).stdout
+    )
+    assert listed["ops"] == [
+        {"op": "softcap.softcap.default", "kind": "converter", "package": "softcap"}
+    ]
+    executor = f"--poros-executor={'gpu' if poros_device == 'cuda' else 'simulator'}"
+    tests = run(
+        sys.executable, "-m", "pytest", "-p", "poros_py.testing.plugin", executor, **settings
+    )
+    assert "3 passed" in tests.stdout

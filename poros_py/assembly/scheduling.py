@@ -1,5 +1,6 @@
 """Lays a lowered graph out as steps."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,6 @@ from torch.fx.node import map_aggregate
 
 from poros_py.graph.evaluation import CONTROL_FLOW, attribute_of
 from poros_py.graph.placement import Place, place_of
-from poros_py.graph.torch_private import OpOverload
 from poros_py.graph.types import type_of
 from poros_py.graph.variant import Variant
 from poros_py.lowering.partition import Part, partition
@@ -20,7 +20,7 @@ from poros_py.options import Options
 from poros_py.report import EngineSummary
 from poros_py.runtime.engine import Engine
 from poros_py.runtime.route import Route
-from poros_py.runtime.schedule import Schedule, Step, TorchOp, Value
+from poros_py.runtime.schedule import Schedule, Step, Value, without_tf32
 
 
 class Scheduler:
@@ -61,7 +61,7 @@ class Scheduler:
 
     def _schedule(self, graph: Graph) -> Schedule:
         steps: list[Step] = []
-        for part in partition(graph, drop_tiny=self._options.fallback):
+        for part in partition(graph, self._options.fallback, self._options.min_ops):
             steps += [self._engine_step(part)] if part.is_engine else map(self._step, part.nodes)
         inputs = tuple(node.name for node in graph.find_nodes(op="placeholder"))
         return Schedule(inputs, steps, self._arguments(graph.output_node().args[0]))
@@ -82,10 +82,9 @@ class Scheduler:
 
     def _step(self, node: Node) -> Step:
         call: Any = CONTROL_FLOW.get(node.target, node.target)
-        if isinstance(call, OpOverload):
-            on_gpu = self._options.executor == "gpu"
-            avoids_tf32 = on_gpu and self._options.exact_float32 and op_name(node) in PRODUCTS
-            call = TorchOp(str(call), avoids_tf32)
+        options = self._options
+        if options.executor == "gpu" and options.exact_float32 and op_name(node) in PRODUCTS:
+            call = functools.partial(without_tf32, call)
         return Step(call, self._arguments(node.args), self._arguments(node.kwargs), (node.name,))
 
     def _arguments(self, arguments: Any) -> Any:

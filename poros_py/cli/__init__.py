@@ -2,7 +2,7 @@
 
 import typer
 
-from poros_py.cli import check, diff, doctor, inspect, ops
+from poros_py.cli import bench, check, compile, diff, doctor, inspect, ops
 
 app = typer.Typer(
     help="Compile PyTorch and Paddle models to TensorRT, and show that the result is right.",
@@ -12,7 +12,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (check.check, inspect.inspect, diff.diff, ops.ops, doctor.doctor):
+_COMMANDS = (
+    check.check,
+    compile.compile,
+    bench.bench,
+    inspect.inspect,
+    diff.diff,
+    ops.ops,
+    doctor.doctor,
+)
+for _command in _COMMANDS:
     app.command()(_command)
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -20,18 +19,10 @@ if TYPE_CHECKING:
 def check(
     model: flags.Model,
     inputs: flags.Inputs = None,
-    precision: Annotated[
-        flags.Precision | None,
-        typer.Option(case_sensitive=False, help="Default: the model's own dtypes."),
-    ] = None,
+    precision: flags.PrecisionOption = None,
     executor: flags.ExecutorOption = flags.Executor.auto,
-    no_fallback: Annotated[
-        bool, typer.Option("--no-fallback", help="Fail if an op does not convert.")
-    ] = False,
-    torch_ops: Annotated[
-        list[str] | None,
-        typer.Option(metavar="OPS", help="Ops to keep in PyTorch, such as aten.relu,aten.add."),
-    ] = None,
+    no_fallback: flags.NoFallback = False,
+    torch_ops: flags.TorchOps = None,
     as_json: flags.Json = False,
 ) -> None:
     """Compile a model and compare it with its source.
@@ -40,17 +31,11 @@ def check(
     """
     with working(as_json):
         import_torch()
-        from poros_py.cli.models import arguments_for, find_model
-        from poros_py.compiler import Compilation
-        from poros_py.frontends.request import Request
-        from poros_py.options import Options, executor_device, op_names
+        from poros_py.cli.models import compilation_of
 
-        kept = op_names(",".join(torch_ops or ()).replace(",", " ").split())
-        named = find_model(model)
-        request = Request.of(named.model, *arguments_for([named], inputs))
-        device = executor_device(executor.value, request.device)
-        options = Options(precision.value if precision else None, not no_fallback, kept, device)
-        verdict = _verify(Compilation(request, options))
+        verdict = _verify(
+            compilation_of(model, inputs, precision, executor, no_fallback, torch_ops)
+        )
     show(verdict, as_json, is_fine=not verdict.mismatches)
 
 

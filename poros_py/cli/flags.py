@@ -38,3 +38,14 @@ Html = Annotated[
     typer.Option(metavar="FILE", help="Write one page, with the graphs drawn, to this file."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+PrecisionOption = Annotated[
+    Precision | None, typer.Option(case_sensitive=False, help="Default: the model's own dtypes.")
+]
+NoFallback = Annotated[bool, typer.Option("--no-fallback", help="Fail if an op does not convert.")]
+TorchOps = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OPS", help="Ops to keep in PyTorch, such as aten.relu,aten.add."),
+]
+Tune = Annotated[
+    bool, typer.Option("--tune", help="Time the model without each rewrite, and keep the fastest.")
+]

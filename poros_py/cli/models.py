@@ -18,10 +18,14 @@ from typing import Any
 import torch
 
 from poros_py.cli.shapes import parse_input, split_name
+from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.load import load_source
+from poros_py.frontends.request import Request
 from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.graph.types import dtype_name
+from poros_py.network.registry import load_entry_points
+from poros_py.options import Options, executor_device, op_names
 
 Arguments = tuple[Any, dict[str, Any]]
 
@@ -44,6 +48,33 @@ class Named:
         shapes = [each.shape for each in self.declared]
         is_file = isinstance(self.model, Source) and self.model.inputs is not None
         return is_file and all(shape is not None and None not in shape for shape in shapes)
+
+
+def compilation_of(
+    word: str,
+    inputs: Sequence[str] | None,
+    precision: str | None,
+    executor: str,
+    no_fallback: bool,
+    torch_ops: Sequence[str] | None,
+    tune: bool = False,
+    describes_layers: bool = False,
+) -> Compilation:
+    """From the options that the commands share."""
+    load_entry_points()  # They may define the ops that a saved model calls.
+    kept = op_names(",".join(torch_ops or ()).replace(",", " ").split())
+    named = find_model(word)
+    request = Request.of(named.model, *arguments_for([named], inputs))
+    options = Options(
+        precision and str(precision),
+        not no_fallback,
+        kept,
+        executor_device(str(executor), request.device),
+        cache=True,
+        tune=tune,
+        describes_layers=describes_layers,
+    )
+    return Compilation(request, options)
 
 
 def find_model(word: str) -> Named:

@@ -39,10 +39,10 @@ def show(result: Result, as_json: bool, is_fine: bool = True) -> None:
         raise typer.Exit(FOUND_A_FAULT)
 
 
-def check_writable(page: Path | None) -> None:
+def check_writable(path: Path | None) -> None:
     """Fails before the work, which may take minutes, and not after it."""
-    if page is not None and (page.is_dir() or not page.parent.is_dir()):
-        raise PorosError(f"{page} cannot be written; give --html a file in a folder that exists")
+    if path is not None and (path.is_dir() or not path.parent.is_dir()):
+        raise PorosError(f"{path} cannot be written; name a file in a folder that exists")
 
 
 def write_page(page: Path, html: str) -> None:

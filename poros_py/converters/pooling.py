@@ -204,7 +204,7 @@ def _max_of_slices(net: Network, x: Tensor, axes: Sequence[Axis]) -> Tensor:
     """One fused kernel, as fast as the layer, that keeps NaN. Padding repeats the window's edge."""
     last = x.permute([0, 2, 3, 1])  # As convolutions lay halves out.
     shape = [x.shape[0], *(axis.windows for axis in axes), x.shape[1]]
-    steps = [1, *(axis.stride for axis in axes), 1]
+    steps = [1, *(int(axis.stride) for axis in axes), 1]
     mode = trt.SampleMode.CLAMP if any(a.padding or a.overhang.max > 0 for a in axes) else None
     starts = itertools.product(*(range(-a.padding, int(a.window) - a.padding) for a in axes))
     taps = [net.slice(last, [0, *start, 0], shape, steps, mode) for start in starts]

@@ -18,7 +18,13 @@ def load_exported(program: ExportedProgram, name: str = "ExportedProgram") -> So
     module = program.module()
     assert isinstance(module, GraphModule)
     return Source(
-        name, "torch.export", _Replay(module), module, _declared(program), program.example_inputs
+        name,
+        "torch.export",
+        _Replay(module),
+        module,
+        _declared(program),
+        program.example_inputs,
+        module.state_dict(),
     )
 
 

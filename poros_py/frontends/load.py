@@ -35,7 +35,7 @@ def load_source(model: Any, arguments: Any = ()) -> Source:
     if is_paddle_model(model):
         return load_paddle(model, _declared(arguments))
     if isinstance(model, torch.nn.Module):
-        return Source(type(model).__name__, "PyTorch", model, model)
+        return Source(type(model).__name__, "PyTorch", model, model, weights=model.state_dict())
     if callable(model) and not isinstance(model, type):
         return Source(getattr(model, "__name__", "function"), "PyTorch", _Function(model), model)
     raise PorosError(
@@ -67,6 +67,8 @@ def _load_file(path: Path) -> Source:
             return torchscript.load_script_file(path)
         case ".pt2":
             return load_exported_file(path)
+        case ".poros":
+            raise PorosError(f"{path} is compiled already; open it with poros.load")
         case ".ir":
             try:
                 return torchscript.load_ir(path.read_text(encoding="utf-8-sig"), path.name)

@@ -101,7 +101,8 @@ class _Work:
         value = node.meta.get("constant")
         if value is None:
             return "object", id(node.meta.get("state", node.meta.get("object")))
-        alike = self._tensors.setdefault(type_of(node), [])
+        # Weights that are equal now may be given different values later.
+        alike = self._tensors.setdefault((type_of(node), *node.meta.get("names", ())), [])
         found = next((each for each in alike if each is value or each.equal(value)), None)
         if found is None:
             alike.append(found := value)

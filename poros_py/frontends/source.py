@@ -1,7 +1,7 @@
 """What a frontend makes of a model: Python that calls PyTorch, ready to be captured."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,3 +27,5 @@ class Source:
     inputs: tuple[DeclaredInput, ...] | None = None
     examples: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     """Arguments and keyword arguments that the model was saved with."""
+    weights: Mapping[str, Any] = field(default_factory=dict)
+    """The traceable's tensors, by the names that the user knows them by."""

@@ -2,6 +2,7 @@
 
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from poros_py.graph.guards import Guard, GuardRecorder
 from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
 from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
-from poros_py.graph.torch_private import declare_symbol, on_traced_node, pytree
+from poros_py.graph.torch_private import declare_symbol, on_traced_node, pytree, storage_id
 from poros_py.graph.types import (
     TensorType,
     add_constant,
@@ -45,6 +46,10 @@ class Tracer:
         self._signature = signature
         self._devices = devices
         self._copies: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._names: dict[Any, list[str]] = defaultdict(list)
+        for name, weight in source.weights.items():
+            if isinstance(weight, torch.Tensor):
+                self._names[_memory_of(weight)].append(name)
 
     def trace(self, sizes: Sizes) -> Variant:
         """The graph at these sizes, and the guards under which it holds for others."""
@@ -134,6 +139,7 @@ class Tracer:
                 written.append(weight)
             copy = self._copy(str(spec.target), weight) if traced.users else weight
             node = operands[spec.target] = add_constant(graph, copy, spec.arg.name)
+            node.meta["names"] = self._names.get(_memory_of(weight), [])
             if spec.target in targets:
                 node.meta["state"] = node.meta.pop("constant")
         results = importer.copy(program.graph_module, list(operands.values()), graph)
@@ -144,12 +150,27 @@ class Tracer:
         graph.output(tuple(value for target, value in pairs if target is None))
         return graph, tuple(written)
 
+    def unused_weights(self, variants: Sequence[Variant]) -> frozenset[str]:
+        """Those that share no memory with a weight that a graph reads."""
+        used = {
+            name for each in variants for x in each.graph.nodes for name in x.meta.get("names", ())
+        }
+        read = {_memory_of(weight)[0] for weight, _ in self._copies.values()}
+        idle = (names for (storage, *_), names in self._names.items() if storage not in read)
+        return frozenset(name for names in idle for name in names) - used
+
     def _copy(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         original, copy = self._copies.get(name, (None, None))
         if copy is None or original is None or not original.is_set_to(weight):
             copy = weight.detach().to("cpu", copy=True)
             self._copies[name] = (weight, copy)
         return copy
+
+
+def _memory_of(weight: torch.Tensor) -> tuple[Any, ...]:
+    if weight.layout != torch.strided:
+        return (id(weight),)
+    return storage_id(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
 
 
 class _Root(torch.nn.Module):

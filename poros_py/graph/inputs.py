@@ -1,5 +1,6 @@
 """`Input`: a tensor argument whose shape varies."""
 
+import copy
 import operator
 from collections.abc import Mapping, Sequence
 
@@ -65,6 +66,15 @@ class Input:
 
 def example_of(given: torch.Tensor | Input) -> torch.Tensor | None:
     return given.example if isinstance(given, Input) else given
+
+
+def on_host(given: torch.Tensor | Input) -> torch.Tensor | Input:
+    """A copy that holds no memory of a GPU, and that later writes do not reach."""
+    if isinstance(given, torch.Tensor):
+        return given if given.is_meta else given.detach().to("cpu", copy=True)
+    kept = copy.copy(given)
+    kept.example = None if given.example is None else example_of(on_host(given.example))
+    return kept
 
 
 def _shape(name: str, sizes: Sequence[int]) -> tuple[int, ...]:

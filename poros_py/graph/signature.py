@@ -9,6 +9,7 @@ import torch
 
 from poros_py.errors import PorosError, first_line
 from poros_py.graph.inputs import Input
+from poros_py.graph.nests import outline_of
 from poros_py.graph.symbols import Dim, Range, size_symbol
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import TensorType, dtype_name
@@ -45,15 +46,15 @@ class Signature:
         self.positional = len(args)
         """How many arguments the model is given by position when it is traced."""
         unnamed = [f"input{position}" for position in range(len(parameters), len(args))]
-        self._parameters = [*parameters, *unnamed]
+        self.parameters = [*parameters, *unnamed]
         self.inputs: dict[str, TensorType] = {}
         self.ranges: dict[sympy.Symbol, Range] = {}
-        self._layouts = {
+        self.layouts = {
             name: self._describe(name, value) for name, value in self._named(args, kwargs).items()
         }
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        named = dict(zip(self._parameters, args, strict=False))
+        named = dict(zip(self.parameters, args, strict=False))
         if repeated := named.keys() & kwargs.keys():
             raise PorosError(f"{', '.join(repeated)} is given by position and by name; drop one")
         return {**named, **kwargs}
@@ -93,20 +94,20 @@ class Signature:
     def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call of the source model that these flat inputs stand for."""
         remaining = iter(tensors)
-        named = [(name, layout.fill(remaining)) for name, layout in self._layouts.items()]
+        named = [(name, layout.fill(remaining)) for name, layout in self.layouts.items()]
         return tuple(value for _, value in named[: self.positional]), dict(named[self.positional :])
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """What stands in the tensors' places in a call, once the rest is seen to be as compiled."""
         named = self._named(args, kwargs)
-        if named.keys() != self._layouts.keys() or len(args) > len(self._parameters):
+        if named.keys() != self.layouts.keys() or len(args) > len(self.parameters):
             raise PorosError(
-                f"the model was compiled for {len(self._layouts)} inputs "
-                f"({', '.join(self._layouts)}) but got {len(args) + len(kwargs)} "
+                f"the model was compiled for {len(self.layouts)} inputs "
+                f"({', '.join(self.layouts)}) but got {len(args) + len(kwargs)} "
                 f"({', '.join(named)}); pass the same ones, or compile again"
             )
         tensors = []
-        for name, layout in self._layouts.items():
+        for name, layout in self.layouts.items():
             for expected, leaf in zip(
                 layout.leaves, _leaves(name, layout, named[name]), strict=True
             ):
@@ -147,6 +148,9 @@ def _leaves(name: str, layout: Layout, value: Any) -> Sequence[Any]:
     try:
         return list(layout.tree.flatten_up_to(value))
     except ValueError as error:
+        leaves, tree = pytree.tree_flatten(value)
+        if outline_of(tree) == outline_of(layout.tree):
+            return leaves  # A loaded model has stand-ins for classes that were not yet imported.
         raise PorosError(
             f"input {name} is not nested as it was when compiled ({first_line(error)}); "
             "pass the same structure"

@@ -157,6 +157,22 @@ def current_stream_handle(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def registered_nest_types() -> Mapping[Any, Any]:
+    return dict(pytree.SUPPORTED_NODES)
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Goes up with each write in place, but for one through `.data`."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_module_state(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of a Dynamo graph is a parameter or a buffer."""
+    marks = placeholder.meta.get("tensor_dict", {})
+    is_parameter = isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
+    return is_parameter or "_dynamo_static_input_type" in marks
+
+
 def op_database() -> list[Any]:
     """OpInfo. Importing it takes seconds, and freezes `torch.backends` flags for the process."""
     from torch.testing._internal.common_methods_invocations import op_db

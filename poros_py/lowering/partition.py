@@ -28,15 +28,19 @@ class Part:
         return [node for node in self.nodes if not inside.issuperset(node.users)]
 
 
-def partition(graph: Graph, drop_tiny: bool) -> list[Part]:
-    """Engines and runs of PyTorch ops, in an order that they can run in."""
+def partition(graph: Graph, drop_tiny: bool, min_ops: int | None) -> list[Part]:
+    """Engines and runs of PyTorch ops, in an order that they can run in.
+
+    With `min_ops`, an engine is tiny if it has fewer ops than that, whatever they are.
+    """
     parts = _stages(graph)
-    tiny = [part for part in parts if drop_tiny and part.is_engine and _is_tiny(part)]
+    tiny = [part for part in parts if drop_tiny and part.is_engine and _is_tiny(part, min_ops)]
+    small = "is slower than PyTorch" if min_ops is None else f"has fewer than {min_ops} ops"
     for node in (node for part in tiny for node in part.nodes):
         if node.target is operator.getitem:
             node.meta["place"] = Place.HOST
         else:
-            keep_in_torch(node, "it converts, but an engine this small is slower than PyTorch")
+            keep_in_torch(node, f"it converts, but an engine this small {small}")
     return [piece for part in (_stages(graph) if tiny else parts) for piece in _pieces(part)]
 
 
@@ -78,8 +82,10 @@ def _stages(graph: Graph) -> list[Part]:
     return [Part(members[number], number % 2 == 0) for number in sorted(members)]
 
 
-def _is_tiny(part: Part) -> bool:
+def _is_tiny(part: Part, min_ops: int | None) -> bool:
     ops = [node for node in part.nodes if node.target is not operator.getitem]
+    if min_ops is not None:
+        return len(ops) < min_ops
     if len(ops) > MAX_TINY or any(op_name(node) in PRODUCTS for node in ops):
         return False
     before = [operand for node in part.nodes for operand in node.all_input_nodes]

@@ -9,9 +9,17 @@ from poros_py.network.binding import LOGGER, trt
 from poros_py.network.definition import builder
 from poros_py.network.network import Network
 
-SETTINGS_VERSION = 1
-"""Part of each plan's key: raise it whenever the builder's settings change."""
 _BUILDING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of the builder. They are part of each plan's key."""
+
+    workspace_bytes: int | None = None
+    describes_layers: bool = False
+    version: int = 1
+    """Raise it whenever `build_plan` sets anything else."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +58,17 @@ def profile_of(net: Network) -> dict[str, tuple[list[int], list[int], list[int]]
     }
 
 
-def build_plan(net: Network) -> Plan:
+def build_plan(net: Network, settings: Settings) -> Plan:
     with _BUILDING:
         LOGGER.take_errors()
         config = builder().create_builder_config()
         config.set_flag(trt.BuilderFlag.STRICT_NANS)
         if net.exact_float32:
             config.clear_flag(trt.BuilderFlag.TF32)
+        if settings.workspace_bytes is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_bytes)
+        if settings.describes_layers:
+            config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         varying = [x.raw.name for x in net.inputs if not all(size.is_static for size in x.shape)]
         if varying:
             profile, shapes = builder().create_optimization_profile(), profile_of(net)

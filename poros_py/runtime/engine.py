@@ -9,7 +9,7 @@ import torch
 
 from poros_py.graph.symbols import Sizes
 from poros_py.network.network import Network
-from poros_py.network.plan import Plan, build_plan
+from poros_py.network.plan import Plan, Settings, build_plan
 from poros_py.runtime.context import UnloadablePlan
 from poros_py.runtime.gpu import GpuEngine
 from poros_py.runtime.keys import keys_of
@@ -26,6 +26,7 @@ class Site:
 
     workspace: Workspace
     store: Store
+    settings: Settings
     cuda_graphs: bool
     keep_simulations: bool
 
@@ -37,11 +38,11 @@ class Engine:
         self._carried: tuple[sympy.Symbol, ...] = tuple(net.sizes.carried)
         self._dtypes = [x.dtype for x in net.inputs]
         self._device = site.workspace.device
-        self.keys = keys_of(net, self._device)
+        self.keys = keys_of(net, site.settings, self._device)
         self.gpu: GpuEngine | None = None
         if not self._reuses_plan(net, site):
             # Built even for the simulator: what TensorRT refuses must fail without a GPU too.
-            self._load(build_plan(net), site)
+            self._load(build_plan(net, site.settings), site)
             if self.keys:
                 site.store.put(self.keys.plan, self.plan.data)
         simulated = site.keep_simulations or self.gpu is None
@@ -64,6 +65,13 @@ class Engine:
             self.gpu = GpuEngine(plan, site.workspace, known, site.cuda_graphs)
             if self.keys and len(kernels := self.gpu.kernels()) != len(known or b""):
                 site.store.put(self.keys.kernels, kernels)
+
+    def artifacts(self) -> dict[str, bytes]:
+        """Its plan and its kernels, by their keys."""
+        if self.keys is None:
+            return {}
+        kernels = self.gpu.kernels() if self.gpu else b""
+        return {self.keys.plan: self.plan.data, **({self.keys.kernels: kernels} if kernels else {})}
 
     def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         carriers = [

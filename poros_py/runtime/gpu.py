@@ -51,9 +51,6 @@ class GpuEngine:
             if plan.is_ranged and self._general is None:
                 self._general = Context(self._loaded)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GpuEngine, (self._plan, self._workspace, self.kernels(), self._records)
-
     def kernels(self) -> bytes:
         """What TensorRT-RTX has compiled for this engine so far."""
         with self._workspace.lock:

@@ -14,7 +14,7 @@ import torch
 from poros_py.errors import PorosError
 from poros_py.network.binding import IS_RTX, trt
 from poros_py.network.network import Network
-from poros_py.network.plan import SETTINGS_VERSION, profile_of
+from poros_py.network.plan import Settings, profile_of
 from poros_py.simulator.reading import can_read, read_layers
 
 _HASHING_THREADS = 4
@@ -26,7 +26,7 @@ class Keys(NamedTuple):
     """Leaves out the weights' values, so that new weights need no new kernels."""
 
 
-def keys_of(net: Network, device: torch.device) -> Keys | None:
+def keys_of(net: Network, settings: Settings, device: torch.device) -> Keys | None:
     """None if a layer has settings that cannot be read back, as a plugin has."""
     try:
         layers = read_layers(net.raw, net.weights, with_types=False)
@@ -36,7 +36,7 @@ def keys_of(net: Network, device: torch.device) -> Keys | None:
         return None
     weights = [weight for layer in layers for weight in layer.weights.values()]
     structure = _digest(
-        (trt.__name__, trt.__version__, platform.system(), platform.machine(), SETTINGS_VERSION),
+        (trt.__name__, trt.__version__, platform.system(), platform.machine(), settings),
         (net.exact_float32, [x.dtype for x in net.inputs], profile_of(net)),
         [_dimension_names(x.raw, x.ndim) for x in net.inputs],
         [(x.name, x.type, x.parameters, x.inputs, x.outputs, list(x.weights)) for x in layers],

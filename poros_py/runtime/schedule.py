@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.fx.node import map_aggregate
 
 from poros_py.graph.symbols import Sizes, Symbolic, evaluate
@@ -23,22 +22,9 @@ class Value:
     name: str
 
 
-class TorchOp:
-    """An op under `torch.ops`, kept by name so that a compiled model can be copied and pickled."""
-
-    def __init__(self, name: str, avoids_tf32: bool) -> None:
-        self._name = name
-        self._avoids_tf32 = avoids_tf32
-        self._op: Any = functools.reduce(getattr, name.split("."), torch.ops)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TorchOp, (self._name, self._avoids_tf32)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._avoids_tf32:
-            return self._op(*args, **kwargs)
-        with _FLOAT32_FLAGS, true_float32():
-            return self._op(*args, **kwargs)
+def without_tf32(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _FLOAT32_FLAGS, true_float32():
+        return op(*args, **kwargs)
 
 
 @dataclass

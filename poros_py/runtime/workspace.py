@@ -5,7 +5,6 @@ import math
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -23,9 +22,6 @@ class Workspace:
         self._replays: weakref.WeakSet[Replay] = weakref.WeakSet()
         self._ended: Event | None = None
         self._last: tuple[int, int] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Workspace, (self.device,)
 
     def begin(self, stream: int) -> None:
         turn = (threading.get_ident(), stream)

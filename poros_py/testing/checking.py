@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from poros_py.compiled import CompiledModel
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
 from poros_py.frontends.request import Request
 from poros_py.graph.inputs import example_of
 from poros_py.options import Options, checked_precision, executor_device
 from poros_py.runtime.engine import Engine
-from poros_py.runtime.model import CompiledModel
 from poros_py.verification.comparison import Tolerance, mismatches
 from poros_py.verification.verifier import coarsest_precision
 

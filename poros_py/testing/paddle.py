@@ -21,10 +21,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from poros_py.compiled import CompiledModel
 from poros_py.errors import PorosError
 from poros_py.frontends.paddle.legacy import convert
 from poros_py.graph.inputs import Input
-from poros_py.runtime.model import CompiledModel
 from poros_py.testing.checking import assert_matches, check
 
 RECORD = "POROS_PADDLE_RECORD"

@@ -19,6 +19,10 @@ from poros_py.verification.samples import describe, sample_inputs, sizes_to_try
 _WRITE = torch.ops.aten.copy_.default
 
 
+class SourceFails(PorosError):
+    """The oracle cannot run on the samples."""
+
+
 def trials_for(request: Request, variant: Variant) -> list["Trial"]:
     return [Trial(request, variant, sizes) for sizes in sizes_to_try(variant)]
 
@@ -46,7 +50,7 @@ class Trial:
         except PorosError:
             raise
         except Exception as error:
-            raise PorosError(
+            raise SourceFails(
                 f"{source.name} itself fails on sample inputs ({describe(self.inputs)}): "
                 f"{type(error).__name__}: {first_line(error)}; give valid values as "
                 "poros.Input(example=...), narrow the range, or pass verify=False"

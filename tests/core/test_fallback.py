@@ -97,10 +97,10 @@ def test_random_ops_draw_as_the_model_does():
 def test_a_failure_to_build_is_narrowed_down_to_the_op(monkeypatch):
     real = engine.build_plan
 
-    def failing(net):
+    def failing(net, settings):
         if any(net.raw.get_layer(i).name.startswith("tanh") for i in range(net.raw.num_layers)):
             raise BuildError("TensorRT fails to build it: no kernel")
-        return real(net)
+        return real(net, settings)
 
     monkeypatch.setattr(engine, "build_plan", failing)
     layers = [nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Sigmoid()]

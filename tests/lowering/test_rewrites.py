@@ -1,4 +1,4 @@
-"""Each rewrite is made where it should be, and changes neither the graph's nor the engine's result."""
+"""Each rewrite is made where it should be, and changes no result, in PyTorch or in an engine."""
 
 import math
 

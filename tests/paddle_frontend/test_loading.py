@@ -12,6 +12,7 @@ import torch
 
 import poros_py as poros
 from graphs.paddle.samples import normal, ranged
+from poros_py.frontends.load import load_source
 from poros_py.frontends.paddle import is_paddle_model, legacy, load_paddle, registry
 from poros_py.frontends.paddle.__main__ import main as translate_command
 from poros_py.frontends.paddle.params import read_weights, write_weights
@@ -264,3 +265,15 @@ def test_a_recording_replays_without_paddle(small, monkeypatch):
     monkeypatch.delenv(recordings.REPLAY)
     with pytest.raises(poros.PorosError, match=r"needs Paddle; .* POROS_PADDLE_REPLAY"):
         record(PaddleCase("small", build=None, inputs=()))
+
+
+def test_a_saved_model_needs_no_paddle_file_and_takes_weights_by_their_names(
+    small, model, tmp_path
+):
+    poros.compile(model, (ranged((1, 2, 3), 2, 5, 5),)).save(tmp_path / "small.poros")
+    weights = load_source(model).weights
+    model.unlink()
+    loaded = poros.load(tmp_path / "small.poros")
+    assert_matches_paddle(loaded, small)
+    loaded.load_weights({name: torch.zeros_like(value) for name, value in weights.items()})
+    assert not loaded(*small.runs[0].inputs).any()

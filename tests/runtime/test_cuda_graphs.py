@@ -21,7 +21,7 @@ def rows(count):
 
 
 def engines(compiled):
-    return [engine.gpu for route in compiled._routes for engine in route.engines]
+    return [engine.gpu for engine in compiled._build.engines]
 
 
 def recorded(compiled):

@@ -50,6 +50,10 @@ class PaddleModule(torch.nn.Module):
                 self.buffer_names[value] = f"p{value}_{spelled}"
                 self.register_buffer(self.buffer_names[value], weight)
 
+    def weights_by_saved_name(self) -> dict[str, Tensor]:
+        names = self.buffer_names.items()
+        return {self.program.parameters[value].name: getattr(self, name) for value, name in names}
+
     def forward(self, /, *args: Tensor, **kwargs: Tensor) -> Tensor | tuple[Tensor, ...]:
         names = [declared.name for declared in self.program.inputs]
         if len(args) > len(names) or sorted(kwargs) != sorted(names[len(args) :]):

@@ -24,13 +24,27 @@ def load_paddle(model: object, inputs: Sequence[DeclaredInput] | None = None) ->
     """Loads a model from a path, or from a live layer that will be called with `inputs`."""
     if isinstance(model, str | Path):
         module = _read(_find_program(Path(model)))
-        return Source(Path(model).stem, "Paddle", module, module, module.program.inputs)
+        return Source(
+            Path(model).stem,
+            "Paddle",
+            module,
+            module,
+            module.program.inputs,
+            weights=module.weights_by_saved_name(),
+        )
     name = type(model).__name__
     with TemporaryDirectory() as scratch:
         saved = Path(scratch, "model.json")
         save_layer(model, inputs, saved)
         module = _read(saved, file=name)
-    return Source(name, "Paddle", module, partial(run_layer, model), module.program.inputs)
+    return Source(
+        name,
+        "Paddle",
+        module,
+        partial(run_layer, model),
+        module.program.inputs,
+        weights=module.weights_by_saved_name(),
+    )
 
 
 def _read(path: Path, file: str | None = None) -> PaddleModule:

@@ -1,5 +1,6 @@
 """The frontend for TorchScript: scripted, traced, frozen and saved models, and IR text."""
 
+import dataclasses
 import warnings
 import zipfile
 from pathlib import Path
@@ -30,7 +31,8 @@ def load_script(model: Any, name: str | None = None) -> Source:
         raise PorosError(f"{name} has no forward method; give it one that calls what is to run")
     if private.has_hooks(model):
         raise PorosError(f"{name} has forward hooks; call it from another module and script that")
-    return _source(name, read(forward.graph, name, native), forward, native)
+    source = _source(name, read(forward.graph, name, native), forward, native)
+    return dataclasses.replace(source, weights=model.state_dict())
 
 
 def load_script_file(path: Path) -> Source:

@@ -44,7 +44,8 @@ def written_out_gelu(rewriter: Rewriter, node: Node) -> bool:
 
 def _function_of_one_tensor(result: Node) -> tuple[list[Node], Node | None]:
     """The steps back to where the paths through an erf or a tanh meet, and the tensor there."""
-    steps, frontier = [], {result}
+    steps: list[Node] = []
+    frontier = {result}
     while len(steps) < _MAX_STEPS:
         step = max(frontier)  # Nodes compare by their place in the graph.
         arguments = pytree.tree_leaves((step.args, step.kwargs))

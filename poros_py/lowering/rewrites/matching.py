@@ -80,10 +80,11 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def source_of(node: Any) -> Any:
+def source_of(node: Any) -> Node:
     """Looks through ops that change nothing, such as a dropout in eval mode."""
     while is_ours(node, *_RENAMINGS):
         node = node.args[0]
+    assert isinstance(node, Node)
     return node
 
 

@@ -34,7 +34,7 @@ def one_position(rewriter: Rewriter, node: Node) -> bool:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x.flatten(1), weight.flatten(1), bias).unflatten(1, (-1, 1, 1))
+    return F.linear(x.flatten(1), weight.flatten(1), bias).reshape(x.shape[0], -1, 1, 1)
 
 
 def product_per_tap(rewriter: Rewriter, node: Node) -> bool:

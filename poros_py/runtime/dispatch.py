@@ -1,4 +1,4 @@
-"""The module that `compile` returns."""
+"""Sends a call to the route that holds for its sizes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,27 +9,19 @@ from poros_py.errors import PorosError
 from poros_py.graph.guards import all_hold, first_broken
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Sizes
-from poros_py.report import Report
 from poros_py.runtime.route import Route
 
 MAX_REMEMBERED_SHAPES = 1024
 
 
-class CompiledModel(torch.nn.Module):
-    """Is called as its source is. Results are on the device of the inputs, and are the caller's."""
-
-    def __init__(
-        self, signature: Signature, routes: Sequence[Route], report: Report, home: torch.device
-    ) -> None:
-        super().__init__()
-        self.report = report
-        self.training = False
+class Dispatcher:
+    def __init__(self, signature: Signature, routes: Sequence[Route], home: torch.device) -> None:
         self._signature = signature
         self._routes = tuple(routes)
         self._home = home
         self._chosen: dict[Any, tuple[Route, Sizes]] = {}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = self._signature.flatten(args, kwargs)
         key = tuple([(t.shape, t.dtype) if isinstance(t, torch.Tensor) else None for t in tensors])
         route, sizes = self._chosen.get(key) or self._choose(key, tensors)
@@ -46,10 +38,6 @@ class CompiledModel(torch.nn.Module):
             self._chosen.clear()
         self._chosen[key] = route, sizes
         return route, sizes
-
-    def extra_repr(self) -> str:
-        report = self.report
-        return f"{report.model}, engines={len(report.engines)}, fallbacks={len(report.fallbacks)}"
 
 
 def home_of(tensors: Sequence[torch.Tensor], default: torch.device) -> torch.device:

@@ -1,0 +1,140 @@
+"""The tables in docs/speed.md, and its chart, from the results."""
+
+import re
+from pathlib import Path
+from statistics import geometric_mean
+
+ROOT = Path(__file__).parents[1]
+RESULTS, PAGE, CHART = (
+    ROOT / "benchmarks/results.json",
+    ROOT / "docs/speed.md",
+    ROOT / "docs/speed.svg",
+)
+OURS, PLAIN, GRAPHS = "poros_py", "Torch-TensorRT", "Torch-TensorRT with graphs"
+MODES = {OURS: OURS, "Eager": "Eager", PLAIN: PLAIN, GRAPHS: PLAIN, "Inductor": "Inductor"}
+COMPILERS = (OURS, PLAIN, "Inductor")
+MAX_ERROR = 2e-2
+"""In relative L2, against float32. A result beyond it is marked."""
+
+
+def measured(row, mode, what):
+    return row[MODES[mode]]["cold"].get(mode, {}).get(what)
+
+
+def seconds(row, kind, phase):
+    return row[kind][phase].get("seconds")
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def shown(value, spec):
+    return "fails" if value is None else format(value, spec)
+
+
+def latency(rows):
+    def cells(row):
+        best = min(filter(None, (measured(row, mode, "ms") for mode in MODES)))
+        for mode in MODES:
+            ms, error = measured(row, mode, "ms"), measured(row, mode, "error")
+            text = f"**{ms:.3f}**" if ms == best else shown(ms, ".3f")
+            yield text if ms is None or error <= MAX_ERROR else f"{text} (off by {error:.0e})"
+
+    body = (
+        [name, *cells(row), shown(measured(row, OURS, "error"), ".0e")]
+        for name, row in rows.items()
+    )
+    return table(["Model, batch", *MODES, "Our error"], body)
+
+
+def costs(rows):
+    def cells(row):
+        for kind in COMPILERS:
+            yield ", ".join(shown(seconds(row, kind, phase), ".1f") for phase in ("cold", "warm"))
+        yield ", ".join(
+            shown(measured(row, mode, "mb"), ".0f") for mode in (OURS, PLAIN, GRAPHS, "Inductor")
+        )
+
+    header = ["Model, batch", *(f"{kind}: cold, warm" for kind in COMPILERS), "MiB"]
+    return table(header, ([name, *cells(row)] for name, row in rows.items()))
+
+
+def summary(rows):
+    def fastest_peer(row):
+        return min(filter(None, (measured(row, mode, "ms") for mode in MODES if mode != OURS)))
+
+    def line(title, upper, lower):
+        found = {n: a / b for n, row in rows.items() if (a := upper(row)) and (b := lower(row))}
+        least, most = min(found, key=found.get), max(found, key=found.get)
+        ends = (f"{found[name]:.2f} ({name})" for name in (least, most))
+        return [title, f"{geometric_mean(found.values()):.2f}", *ends]
+
+    def of(mode, what):
+        return lambda row: measured(row, mode, what)
+
+    def compiling(kind, phase):
+        return lambda row: seconds(row, kind, phase)
+
+    lines = [
+        *(
+            line(f"Speed against {mode}", of(mode, "ms"), of(OURS, "ms"))
+            for mode in list(MODES)[1:]
+        ),
+        line("Speed against each row's fastest peer", fastest_peer, of(OURS, "ms")),
+        *(
+            line(
+                f"Our {phase} compile over {PLAIN}'s",
+                compiling(OURS, phase),
+                compiling(PLAIN, phase),
+            )
+            for phase in ("cold", "warm")
+        ),
+        *(
+            line(f"Our GPU memory over that of {m}", of(OURS, "mb"), of(m, "mb"))
+            for m in (PLAIN, GRAPHS)
+        ),
+    ]
+    return table(["Ratio", "Geometric mean", "Least", "Most"], lines)
+
+
+def own(rows):
+    def error(row):
+        return format(row["error"], ".0e") if isinstance(row.get("error"), float) else ""
+
+    body = ([name, shown(row.get("ms"), ".3f"), error(row)] for name, row in rows.items())
+    return table(["Case", "Milliseconds", "Relative L2 error"], body)
+
+
+def filled(text, results):
+    """Each table stands between a comment that names it and the next empty line."""
+    peers = results["peers"]["rows"]
+    tables = {each.__name__: each(peers) for each in (summary, latency, costs)}
+    tables["own"] = own(results["own"]["rows"])
+    return re.sub(r"(<!-- (\w+) -->\n)(?:\|.*\n)*", lambda found: found[1] + tables[found[2]], text)
+
+
+def chart(rows):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 7), layout="constrained")
+    axes = figure.subplots()
+    for place, mode in enumerate((PLAIN, GRAPHS, "Inductor")):
+        ratios = [
+            (measured(row, mode, "ms") or 0) / measured(row, OURS, "ms") for row in rows.values()
+        ]
+        axes.barh([n + (place - 1) * 0.27 for n in range(len(rows))], ratios, 0.27, label=mode)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(rows)), rows)
+    axes.invert_yaxis()
+    axes.set_xlabel("The peer's latency over poros_py's; right of the line, poros_py is faster")
+    axes.legend(loc="lower right")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "poros_py"}):
+        figure.savefig(CHART, metadata={"Date": None})
+
+
+def write(results):
+    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8"), results), encoding="utf-8")
+    chart(results["peers"]["rows"])

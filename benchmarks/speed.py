@@ -1,0 +1,122 @@
+"""Latency, compile time and memory against the peers. Writes the JSON, the docs' tables and the chart.
+
+python -m benchmarks.speed [--part peers|own|page] [--only WORD]
+"""
+
+import argparse
+import copy
+import gc
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import own, page
+from benchmarks.contenders import CONTENDERS
+from benchmarks.models import NAMES, make_inputs, make_model
+from benchmarks.waves import milliseconds, relative_l2, wave
+
+BATCHES = (1, 32)
+ROTATION = 4
+
+
+def contend(kind, name, batch, is_cold):
+    contender, model = CONTENDERS[kind](), make_model(name)
+    inputs = [make_inputs(name, batch) for _ in range(ROTATION)]
+    torch.cuda.synchronize()
+    yield
+    start = time.perf_counter()
+    compiled = contender.compile(model, inputs[0])
+    compiled(*inputs[0])
+    torch.cuda.synchronize()
+    result = {"seconds": time.perf_counter() - start}
+    if is_cold:
+        with torch.backends.cudnn.flags(enabled=False):
+            exact = copy.deepcopy(model).float()
+            expected = [
+                exact(*(x.float() if x.is_floating_point() else x for x in xs)) for xs in inputs[:2]
+            ]
+        del exact
+        for each in inputs:  # Some contenders record their graphs on a later call.
+            compiled(*each)
+    _release()
+    yield
+    if not is_cold:
+        return result
+    if hasattr(compiled, "report"):
+        result |= {"fallbacks": len(compiled.report.fallbacks + compiled.report.kept_in_float32)}
+        result |= {"rewrites": compiled.report.rewrites}
+    free = {}
+    for mode in contender.modes:
+        call = contender.enter(mode, compiled)
+        result[mode] = {
+            "ms": milliseconds(call, inputs),
+            "error": relative_l2(call, inputs, expected),
+        }
+        free[mode] = torch.cuda.mem_get_info()[0]
+    del call, compiled
+    contender.leave()
+    _release()
+    for mode in contender.modes:
+        result[mode]["mb"] = (torch.cuda.mem_get_info()[0] - free[mode]) / 2**20
+    return result
+
+
+def _release():
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def against_peers(only, limit):
+    rows = {f"{name}, {batch}": (name, batch) for name in NAMES for batch in BATCHES}
+    rows = {row: arguments for row, arguments in rows.items() if only in row + " "}
+    results = {row: {} for row in rows}
+    for kind in CONTENDERS:
+        with tempfile.TemporaryDirectory() as caches:
+            for phase in ("cold",) if kind == "Eager" else ("cold", "warm"):
+                jobs = {row: (contend, (kind, *rows[row], phase == "cold")) for row in rows}
+                for row, result in wave(jobs, caches, limit).items():
+                    results[row].setdefault(kind, {})[phase] = result
+                    print(kind, phase, row, json.dumps(result), flush=True)
+    return results
+
+
+def machine():
+    from poros_py.network import trt
+
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "cores": os.cpu_count(),
+        "torch": torch.__version__,
+        "tensorrt": trt.__version__,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--part", choices=["peers", "own", "page"], help="default: all three")
+    parser.add_argument("--only", default="", help="the rows whose name holds this")
+    parser.add_argument("--limit", type=int, default=600, help="seconds that a compile may take")
+    parser.add_argument("--results", type=Path, default=page.RESULTS)
+    options = parser.parse_args()
+    # Each row has one core, whichever contender compiles it.
+    os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    for part, measure in {"peers": against_peers, "own": own.measure}.items():
+        if options.part in (None, part):
+            results[part] = {"rows": measure(options.only, options.limit), "machine": machine()}
+            options.results.write_text(json.dumps(_rounded(results), indent=1) + "\n")
+    if options.part in (None, "page") and not options.only:
+        page.write(results)
+
+
+def _rounded(results):
+    return json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""`poros bench`: latency against eager, and the time by layer."""
+
+from poros_py.cli import flags
+from poros_py.cli.terminal import import_torch, show, working
+from poros_py.errors import PorosError
+
+
+def bench(
+    model: flags.Model,
+    inputs: flags.Inputs = None,
+    precision: flags.PrecisionOption = None,
+    torch_ops: flags.TorchOps = None,
+    tune: flags.Tune = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Time a model on the GPU against eager PyTorch, and show where the time goes."""
+    with working(as_json):
+        import_torch()
+        import torch
+
+        if not torch.cuda.is_available():
+            raise PorosError("timing needs a GPU, and PyTorch finds none; run `poros doctor`")
+        from poros_py.cli.models import compilation_of
+        from poros_py.inspection.profile import profile
+
+        gpu = flags.Executor.gpu
+        result = profile(
+            compilation_of(model, inputs, precision, gpu, False, torch_ops, tune, True)
+        )
+    show(result, as_json)

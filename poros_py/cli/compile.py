@@ -1,0 +1,56 @@
+"""`poros compile`: compile a model, verify it, and save it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from poros_py.cli import flags
+from poros_py.cli.terminal import check_writable, import_torch, log, show, working
+from poros_py.errors import PorosError
+
+
+def compile(
+    model: flags.Model,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="The .poros file to write."),
+    ] = None,
+    plan: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the raw plan, and its tensors' names to FILE.json."
+        ),
+    ] = None,
+    inputs: flags.Inputs = None,
+    precision: flags.PrecisionOption = None,
+    executor: flags.ExecutorOption = flags.Executor.auto,
+    no_fallback: flags.NoFallback = False,
+    torch_ops: flags.TorchOps = None,
+    tune: flags.Tune = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Compile a model, compare it with its source, and save it."""
+    with working(as_json):
+        if output is None and plan is None:
+            raise PorosError("there is nowhere to write to; give -o model.poros, or --plan")
+        written = [path for path in (output, plan) if path is not None]
+        for path in written:
+            check_writable(path)
+        if len({path.resolve() for path in (*written, Path(model))}) <= len(written):
+            raise PorosError("the model and the files to write must differ; choose another name")
+        import_torch()
+        from poros_py.cli.models import compilation_of
+        from poros_py.verification.verifier import TOLERANCES
+
+        compilation = compilation_of(
+            model, inputs, precision, executor, no_fallback, torch_ops, tune
+        )
+        compiled = compilation.finish(TOLERANCES)
+        if output is not None:
+            compiled.save(output)
+            log.warning("Wrote %s", output)
+        if plan is not None:
+            compiled.export_plan(plan)
+            log.warning("Wrote %s and %s.json", plan, plan)
+    show(compiled.report, as_json)
