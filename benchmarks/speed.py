@@ -1,4 +1,4 @@
-"""Latency, compile time and memory against the peers. Writes the JSON, the docs' tables and the chart.
+"""Latency, compile time and memory against the peers, as JSON, the docs' tables and a chart.
 
 python -m benchmarks.speed [--part peers|own|page] [--only WORD]
 """

@@ -46,7 +46,7 @@ def compile(
     prewarm_inputs: Any,
     options: PorosOptions | Mapping[str, Any] | None = None,
 ) -> CompiledModel:
-    """`prewarm_inputs` is a list of tuples of arguments; with `is_dynamic`, max, min and opt."""
+    """`prewarm_inputs` lists tuples of arguments: with `is_dynamic`, max, min and opt."""
     given = _checked(options)
     sets: Any = (
         [prewarm_inputs] if isinstance(prewarm_inputs, torch.Tensor | tuple) else prewarm_inputs

@@ -16,7 +16,7 @@ def usable_gpu(preferred: torch.device) -> torch.device:
         )
     is_chosen = preferred.type == "cuda" and preferred.index is not None
     device = preferred if is_chosen else torch.device("cuda", torch.cuda.current_device())
-    if device.index >= (count := torch.cuda.device_count()):
+    if is_chosen and device.index >= (count := torch.cuda.device_count()):
         raise PorosError(f"there is no {device}; name one of the {count} visible GPUs")
     major, minor = torch.cuda.get_device_capability(device)
     if (major, minor) < OLDEST_CAPABILITY:

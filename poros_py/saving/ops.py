@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import cast_symbool_to_symint_guardless
 
 from poros_py.errors import PorosError
 from poros_py.graph.torch_private import HigherOrderOperator, OpOverload, is_kernel, schema_of
@@ -26,7 +27,7 @@ _ON_NUMBERS = {
         torch: "sym_float sym_int sym_ite sym_max sym_min sym_not sym_sqrt sym_sum",
     }.items()
     for name in names.split()
-} | {"round": round}
+} | {"round": round, "bool_to_int": cast_symbool_to_symint_guardless}
 _HIGHER_ORDER = frozenset({
     "auto_functionalized", "auto_functionalized_v2", "cond", "map_impl", "scan", "while_loop",
 })
