@@ -1,5 +1,7 @@
 """Each contender, as its own documentation has a user call it."""
 
+import logging
+
 import torch
 
 
@@ -34,6 +36,7 @@ class TorchTensorRT(Poros):
     def __init__(self):
         import torch_tensorrt
 
+        logging.disable(logging.WARNING)  # It warns once for each layer.
         self._library = torch_tensorrt
 
     def compile(self, model, inputs):

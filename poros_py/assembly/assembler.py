@@ -20,10 +20,11 @@ from poros_py.lowering.partition import Part
 from poros_py.lowering.precision import apply_precision
 from poros_py.lowering.rewrites import (
     AFTER_PRECISION,
+    BARRIERS,
     BEFORE_PRECISION,
-    WORKAROUNDS,
     apply_rewrites,
 )
+from poros_py.lowering.rewrites.matching import Rewriter
 from poros_py.lowering.selection import Selector
 from poros_py.network.translation import translate
 from poros_py.options import Options
@@ -119,13 +120,13 @@ class Assembler:
         selector = Selector(ranges, overrides.in_torch, self.options.torch_ops)
         selector.run(graph)
         blocks = [node.meta["block"] for node in all_nodes(graph) if "block" in node.meta]
-        made = []
+        rewriter, made = Rewriter(selector, self.options.exact_float32), []
         for block in [*blocks, graph]:
-            made += apply_rewrites(block, BEFORE_PRECISION, selector, skipped)
+            made += apply_rewrites(block, BEFORE_PRECISION, rewriter, skipped)
             fold_affine(block, precision)
             apply_precision(block, precision, ranges, overrides.in_float32)
-            made += apply_rewrites(block, AFTER_PRECISION, selector, skipped)
-            apply_rewrites(block, WORKAROUNDS, selector)
+            made += apply_rewrites(block, AFTER_PRECISION, rewriter, skipped)
+            apply_rewrites(block, BARRIERS, rewriter)
         return graph, list(dict.fromkeys(made))
 
     def _build(self, part: Part) -> Engine:

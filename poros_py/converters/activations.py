@@ -51,8 +51,6 @@ def hardsigmoid(net: Network, x: Tensor) -> Tensor:
 
 @converter(aten.hardswish.default)
 def hardswish(net: Network, x: Tensor) -> Tensor:
-    if x.dtype == torch.float32:
-        return x * relu6(net, x + 3) / 6  # PyTorch's order, in which a half would overflow.
     return x * hardsigmoid(net, x)
 
 

@@ -55,7 +55,25 @@ def _indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
     plain = [each for part in parts for each in positions(part)]
     if len(plain) == len(parts) and all(map(operator.is_, plain, parts)):
         return x[key]
+    _check_masks(x, parts)
     return x[tuple(plain)]
+
+
+def _check_masks(x: torch.Tensor, parts: Sequence[Any]) -> None:
+    """As PyTorch does, which it cannot once a mask has become positions."""
+
+    def axes_taken(part: Any) -> int:
+        if isinstance(part, torch.Tensor):
+            return part.ndim if part.dtype == torch.bool else 1
+        return 0 if part is None or part is ... or isinstance(part, bool) else 1
+
+    axis = 0
+    for part in parts:
+        taken = x.ndim - sum(map(axes_taken, parts)) if part is ... else axes_taken(part)
+        if type(part) is torch.Tensor and part.dtype == torch.bool:
+            if tuple(x.shape[axis : axis + taken]) != tuple(part.shape):
+                raise IndexError(f"a mask of shape {list(part.shape)} does not fit axis {axis}")
+        axis += taken
 
 
 def _from_front(norm: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,10 +21,10 @@ class Workspace:
         self.memory = torch.empty(0, dtype=torch.uint8)
         self._replays: weakref.WeakSet[Replay] = weakref.WeakSet()
         self._ended: Event | None = None
-        self._last: tuple[int, int] | None = None
+        self._last: tuple[threading.Thread, int] | None = None
 
     def begin(self, stream: int) -> None:
-        turn = (threading.get_ident(), stream)
+        turn = (threading.current_thread(), stream)
         if turn != self._last or self._ended is None:
             use_device(self.device.index)
             self._ended = self._ended or Event()

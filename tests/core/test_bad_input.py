@@ -123,3 +123,11 @@ def test_a_missing_tensorrt():
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     assert "TensorRT cannot be imported" in said
     assert "pip install 'tensorrt-rtx" in said
+
+
+def test_a_constant_mask_of_another_length_is_refused():
+    mask = torch.tensor([True, False, True])
+    assert poros.compile(lambda x: x[None, ..., mask], (torch.randn(2, 3),)).report.agreement
+    for x in (torch.randn(2, 4), poros.Input(min=(2, 3), opt=(2, 3), max=(2, 5))):
+        with pytest.raises(poros.PorosError, match="does not fit axis 1"):
+            poros.compile(lambda x: x[None, ..., mask], (x,), verify=False)

@@ -12,7 +12,7 @@ from poros_py.compiler import Compilation
 from poros_py.frontends.request import Request
 from poros_py.graph.evaluation import run_graph
 from poros_py.lowering import rewrites
-from poros_py.lowering.rewrites import gelu, small_maps
+from poros_py.lowering.rewrites import barriers, gelu
 from poros_py.options import Options
 from poros_py.testing import assert_matches, check
 from poros_py.verification.trial import trials_for
@@ -121,13 +121,6 @@ CASES = {
         lambda: (large_mean(nn.AdaptiveAvgPool2d(1)), images((1, 8, 30, 70), (8, 8, 30, 70))),
         lambda: (large_mean(lambda x: x.mean((-1, 2))), half(1, 8, 128, 128) + 40),
     ],
-    "pool_after_convolution": [
-        lambda include=include: (
-            nn.Sequential(nn.AvgPool2d(3, 1, 1, count_include_pad=include), nn.Conv2d(16, 8, 1)),
-            half(2, 16, 5, 6),
-        )
-        for include in (True, False)
-    ],
 }
 NEAR_MISSES = {
     "written_out_gelu": lambda: after_linear(lambda x: gelu_by_tanh(x, 0.0448)),
@@ -139,10 +132,6 @@ NEAR_MISSES = {
     "taps_as_channels": lambda: (nn.Conv2d(3, 64, 3, dilation=2), half(1, 3, 8, 8)),
     "one_position": lambda: (nn.Conv2d(8, 8, 1, padding=1), half(1, 8, 1, 1)),
     "product_per_tap": lambda: (nn.Conv2d(512, 16, 3, groups=2), half(1, 512, 4, 4)),
-    "pool_after_convolution": lambda: (
-        nn.Sequential(nn.AvgPool2d(3, 1), nn.Conv2d(16, 8, 1, padding=1)),
-        half(1, 16, 5, 5),
-    ),
 }
 
 
@@ -203,9 +192,25 @@ def test_the_polynomials_are_gelu(kind):
 
 
 def test_wide_pointwise_convolutions_are_kept_apart(monkeypatch):
-    monkeypatch.setattr(small_maps, "MERGES_POINTWISE_CONVOLUTIONS", True)
+    monkeypatch.setattr(barriers, "MERGES_POINTWISE_CONVOLUTIONS", True)
     model = nn.Sequential(nn.Conv2d(8, 256, 1), nn.Conv2d(256, 256, 1)).half()
     assert "aten.isnan.default" in check(model, (half(1, 8, 3, 3),)).report.engines[0].ops
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize(
+    ("combine", "is_kept_apart"),
+    [(lambda y, x: F.silu(y) + x, True), (torch.mul, True), (lambda y, x: (y + x).relu(), False)],
+)
+def test_a_ranged_convolution_combined_with_another_tensor(combine, is_kept_apart, precision):
+    def block(stem, inner, x):
+        first, second = F.silu(stem(x)).chunk(2, 1)
+        return torch.cat([first, second, combine(inner(second), second)], 1)
+
+    model = Calls(block, nn.Conv2d(8, 64, 3, 2, 1), nn.Conv2d(32, 32, 3, padding=1))
+    ranged = poros.Input(min=(1, 8, 16, 16), opt=(2, 8, 24, 32), max=(4, 8, 40, 40))
+    ops = check(model, (ranged,), precision=precision).report.engines[0].ops
+    assert ("aten.isnan.default" in ops) == is_kept_apart
 
 
 def scaled(conv, norm, x):

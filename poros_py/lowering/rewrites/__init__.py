@@ -8,14 +8,18 @@ from collections.abc import Callable, Container
 from torch.fx import Graph, Node
 
 from poros_py.graph.types import remove_dead_nodes
+from poros_py.lowering.rewrites.barriers import (
+    pointwise_convolutions,
+    second_tensor_after_convolution,
+)
 from poros_py.lowering.rewrites.channels import padded_channels
 from poros_py.lowering.rewrites.gelu import gelu_in_product, written_out_gelu
 from poros_py.lowering.rewrites.heads import merged_heads
 from poros_py.lowering.rewrites.masks import narrow_mask
 from poros_py.lowering.rewrites.matching import Rewriter, is_ours
-from poros_py.lowering.rewrites.pooling import mean_as_product, pool_after_convolution
+from poros_py.lowering.rewrites.pooling import mean_as_product
 from poros_py.lowering.rewrites.rows import unused_rows
-from poros_py.lowering.rewrites.small_maps import kept_apart, one_position, product_per_tap
+from poros_py.lowering.rewrites.small_maps import one_position, product_per_tap
 from poros_py.lowering.rewrites.stems import patches_as_product, taps_as_channels
 from poros_py.lowering.selection import Selector
 
@@ -32,17 +36,15 @@ AFTER_PRECISION: tuple[Rewrite, ...] = (
     one_position,
     product_per_tap,
     mean_as_product,
-    pool_after_convolution,
 )
-WORKAROUNDS: tuple[Rewrite, ...] = (kept_apart,)
-"""For faults of TensorRT, so never skipped."""
+BARRIERS: tuple[Rewrite, ...] = (pointwise_convolutions, second_tensor_after_convolution)
 
 
 def apply_rewrites(
-    graph: Graph, rewrites: tuple[Rewrite, ...], selector: Selector, skipped: Container[str] = ()
+    graph: Graph, rewrites: tuple[Rewrite, ...], rewriter: Rewriter, skipped: Container[str] = ()
 ) -> list[str]:
     """The names of those that changed the graph."""
-    rewriter, applied = Rewriter(selector), []
+    applied = []
     for rewrite in (each for each in rewrites if each.__name__ not in skipped):
         changes = [
             rewrite(rewriter, node) for node in list(graph.nodes) if node.users and is_ours(node)

@@ -17,7 +17,8 @@ _RENAMINGS = (aten.alias.default, aten.clone.default, aten.contiguous.default, a
 
 
 class Rewriter:
-    def __init__(self, selector: Selector) -> None:
+    def __init__(self, selector: Selector, exact_float32: bool) -> None:
+        self.exact_float32 = exact_float32
         self._selector = selector
 
     def usual(self, size: Dim) -> int:

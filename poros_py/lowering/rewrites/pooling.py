@@ -3,17 +3,13 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from poros_py.graph.types import named_arguments, type_of
 from poros_py.lowering.rewrites.matching import (
     Rewriter,
-    convolution_of,
     is_half,
-    is_ours,
-    pair,
     shape_of,
 )
 
@@ -64,21 +60,3 @@ def _summed(x: Tensor, keeps_axes: bool) -> Tensor:
     total = (shares @ x.permute(0, 2, 3, 1).reshape(batch, -1, channels)).select(1, 0)
     mean = (total.float() * (1 / (share * height * width))).to(x.dtype)
     return mean.unflatten(1, (-1, 1, 1)) if keeps_axes else mean
-
-
-def pool_after_convolution(rewriter: Rewriter, node: Node) -> bool:
-    """An average commutes with a pointwise convolution, which may leave far fewer channels."""
-    conv = convolution_of(node)
-    if conv is None or not is_half(node) or not conv.is_pointwise or 2 * conv.outputs > conv.inputs:
-        return False
-    if not is_ours(conv.x, aten.avg_pool2d.default) or len(conv.x.users) > 1:
-        return False
-    x, *settings = (given := named_arguments(conv.x)).values()
-    if pair(given["stride"]) != (1, 1) or given["divisor_override"] is not None:
-        return False
-    return rewriter.replace(node, _pooled_last, x, conv.weight, conv.bias, settings)
-
-
-def _pooled_last(x: Tensor, weight: Tensor, bias: Tensor | None, settings: list[object]) -> Tensor:
-    pooled: Tensor = aten.avg_pool2d.default(F.conv2d(x, weight), *settings)
-    return pooled if bias is None else pooled + bias.reshape(-1, 1, 1)

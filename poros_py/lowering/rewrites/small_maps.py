@@ -15,14 +15,11 @@ from poros_py.lowering.rewrites.matching import (
     is_ours,
     only_user,
     shape_of,
-    source_of,
 )
-from poros_py.network.binding import MERGES_POINTWISE_CONVOLUTIONS
 
 MAX_POSITIONS = 800
 MIN_TERMS = 2048
 MAX_TAPS = 9
-MERGED_FROM_CHANNELS = 256
 
 
 def one_position(rewriter: Rewriter, node: Node) -> bool:
@@ -73,20 +70,3 @@ def _by_taps(
         total = share if total is None else share + total
     assert total is not None
     return (total.relu() if rectifies else total).to(x.dtype).permute(0, 3, 1, 2)
-
-
-def kept_apart(rewriter: Rewriter, node: Node) -> bool:
-    """Hides the first of two wide pointwise convolutions from a TensorRT that would merge them."""
-    second = convolution_of(node) if MERGES_POINTWISE_CONVOLUTIONS else None
-    first = second and convolution_of(source_of(second.x))
-    if first is None or second is None or not first.window == second.window == (1, 1):
-        return False
-    if min(first.outputs, second.outputs) < MERGED_FROM_CHANNELS:
-        return False
-    return rewriter.replace(node, _behind_a_barrier, *second)
-
-
-def _behind_a_barrier(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]
-) -> Tensor:
-    return F.conv2d(x.masked_fill(x.isnan(), math.nan), weight, bias, stride, padding)
