@@ -80,7 +80,8 @@ class Network(Definition):
             raise Unsupported("TensorRT has no bitwise operations on integers")
         elif dtype in HALF_DTYPES and not (_survives(a, dtype) and _survives(b, dtype)):
             working = torch.float32  # PyTorch does not round a number to half before it is used.
-        loses_nan = operation in (Elementwise.MAX, Elementwise.MIN) and _may_be_nan(b)
+        is_extreme = operation in (Elementwise.MAX, Elementwise.MIN)
+        loses_nan = is_extreme and _may_be_nan(b)
         a, b = self.aligned(a.to(working), b.to(working))
         shape = broadcast(a.shape, b.shape)
         if (folded := self._folded(operation.name, shape, a, b)) is not None:
@@ -89,9 +90,11 @@ class Network(Definition):
             # TensorRT fails to build `x & False` and `x | True`.
             return self.full(shape, operation == Elementwise.OR, torch.bool)
         produced = torch.bool if dtype == torch.bool else working
-        result = self.add("elementwise", a, b, operation, shape=shape, dtype=produced)
+        # TensorRT keeps only the first operand's NaN in float32, and the second's in a half.
+        operands = (b, a) if is_extreme and working in HALF_DTYPES else (a, b)
+        result = self.add("elementwise", *operands, operation, shape=shape, dtype=produced)
         if loses_nan:
-            result = self.where(b.isnan(), b, result)  # TensorRT keeps only the first one's NaN.
+            result = self.where(b.isnan(), b, result)
         return result.to(dtype)
 
     def unary(self, operation: Any, x: Tensor) -> Tensor:

@@ -50,6 +50,22 @@ def test_activations_of_large_halves(dtype):
     check(activations, (x,), rtol=2 * torch.finfo(dtype).eps, atol=2e-3)
 
 
+@HALVES
+def test_extremes_of_halves_keep_either_nan(dtype):
+    def apply(x, y):
+        return (
+            x.maximum(y),
+            x.minimum(y),
+            x.clamp(-1, 1),
+            F.relu6(y),
+            F.hardsigmoid(x),
+            x.clamp(y, y * 2),
+        )
+
+    x = torch.tensor([torch.nan, 1, torch.nan, 2, -3], dtype=dtype)
+    check(apply, (x, x.roll(2).abs()))
+
+
 def test_small_arguments_and_tails_keep_their_digits():
     def apply(x):
         near_zero = x.expm1(), x.log1p(), F.elu(x), F.selu(x), F.celu(x, 2.0)

@@ -213,6 +213,12 @@ def test_a_ranged_convolution_combined_with_another_tensor(combine, is_kept_apar
     assert ("aten.isnan.default" in ops) == is_kept_apart
 
 
+@pytest.mark.parametrize("layer", [nn.Conv2d(16, 16, 1), nn.Linear(16, 16)], ids=["conv", "linear"])
+def test_a_product_is_kept_apart_from_its_own_input(layer):
+    model = Calls(lambda layer, x: (y := x.tanh()) + F.silu(layer(y)), layer).half()
+    assert "aten.isnan.default" in check(model, (half(2, 16, 5, 16),)).report.engines[0].ops
+
+
 def scaled(conv, norm, x):
     by_channel = torch.arange(1.0, 5.0, device=x.device).reshape(4, 1, 1)
     return (norm(0.5 * conv(x) + 1) - by_channel) / by_channel

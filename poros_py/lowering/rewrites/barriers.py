@@ -47,19 +47,29 @@ def _second_apart(
     return F.conv2d(_hidden(x), weight, bias, stride, padding)
 
 
-def second_tensor_after_convolution(rewriter: Rewriter, node: Node) -> bool:
-    """Where sizes vary, a convolution's generated epilogue reads any other tensor wrongly.
+def second_tensor_after_product(rewriter: Rewriter, node: Node) -> bool:
+    """A product's generated epilogue can read another tensor wrongly.
 
-    A sum that follows it at once has a kernel of its own, which is right.
+    That was seen where sizes vary, for a convolution's own input and for sums of convolutions.
+    A sum that follows a convolution at once has a kernel of its own, which is right.
     """
     operands = _computed(node)
-    if len(operands) < 2 or not _is_pointwise(node) or type_of(node).is_static or node.kwargs:
+    if len(operands) < 2 or not _is_pointwise(node) or node.kwargs:
         return False
     if rewriter.exact_float32 and not is_half(node):
         return False  # True float32 has its own barriers.
-    least = 1 if op_name(node) == "add" else 0
-    fused = [x for x in operands if _steps_from_convolution(x, _MAX_FUSED_STEPS) >= least]
-    hides = [each in fused for each in node.args]
+
+    def is_at_risk(operand: Any) -> bool:
+        product = _fusing_product(operand, _MAX_FUSED_STEPS) if operand in operands else None
+        if product is None:
+            return False
+        is_convolution = op_name(product) in _CONVOLUTIONS
+        if is_convolution and product is operand and op_name(node) == "add":
+            return False
+        reads_twice = source_of(product.args[0]) in map(source_of, operands)
+        return reads_twice or (is_convolution and not type_of(node).is_static)
+
+    hides = list(map(is_at_risk, node.args))
     return any(hides) and rewriter.replace(node, _operands_apart, node.target, node.args, hides)
 
 
@@ -72,15 +82,14 @@ def _is_pointwise(node: Node) -> bool:
     return is_ours(node) and (torch.Tag.pointwise in tags or op_name(node) in _UNTAGGED)
 
 
-def _steps_from_convolution(node: Node, limit: int) -> int:
-    """Through pointwise ops whose results nothing else reads; -1 if there is no such way."""
+def _fusing_product(node: Node, limit: int) -> Node | None:
+    """The product that leads here through pointwise ops whose results nothing else reads."""
     if len(node.users) > 1 or not limit:
-        return -1
-    if op_name(node) in _CONVOLUTIONS and is_ours(node):
-        return 0
+        return None
+    if op_name(node) in (*_CONVOLUTIONS, "linear") and is_ours(node):
+        return node
     before = _computed(node) if _is_pointwise(node) else []
-    steps = max((_steps_from_convolution(each, limit - 1) for each in before), default=-1)
-    return steps + 1 if steps >= 0 else -1
+    return next(filter(None, (_fusing_product(each, limit - 1) for each in before)), None)
 
 
 def _operands_apart(op: Callable[..., Tensor], args: list[Any], hides: list[bool]) -> Tensor:
