@@ -185,7 +185,8 @@ class _Compiled(torch.nn.Module):
 
 def _range_of(size: torch.SymInt, present: int) -> tuple[str, int, int]:
     """A name and a range: what `mark_dynamic` gave, or else a factor of four or more each way."""
-    known = size.node.shape_env.bound_sympy(size.node.expr)
+    node: Any = size.node
+    known = node.shape_env.bound_sympy(node.expr)
     power = 1 << (present - 1).bit_length()
     if known.upper < 2**31:
         return str(size), min(int(known.lower), present), int(known.upper)

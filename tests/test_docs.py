@@ -1,40 +1,86 @@
-"""Every Python example in the docs runs, and so does each test that it defines."""
+"""Every Python example and `poros` command in the docs runs, and so does each test among them."""
 
 import re
 import runpy
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+from typer.testing import CliRunner
+
+from graphs.paddle.samples import ranged
+from poros_py.backend import backend
+from poros_py.cli import app
+from poros_py.testing.paddle import PaddleCase, record
 
 ROOT = Path(__file__).parents[1]
-# The other pages' examples need a saved Paddle model or a raw network.
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("compiling", "torchscript", "cli"))]
-SUITES = ["docs/converters.md", "docs/testing.md"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+USERS_FILES = {
+    "model.py": "import torch\ndef make():\n    return torch.nn.Conv2d(3, 8, 16, 16)",
+    "port.py": "import torch\nmake = torch.nn.ReLU",
+}
 
 
-def examples(page):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    found = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    assert found
-    return found
+def blocks(language, path):
+    pattern = rf"^```{language}\n(.*?)^```"
+    return re.findall(pattern, path.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_scripts(page, tmp_path, monkeypatch):
+def is_a_suite(example):
+    return "def test_" in example or "paddle_rule" in example
+
+
+SCRIPTS = {path.stem: [x for x in blocks("python", path) if not is_a_suite(x)] for path in PAGES}
+COMMANDS = [x for path in PAGES for block in blocks("sh", path) for x in block.splitlines()]
+
+
+@pytest.fixture
+def _in_a_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for example in examples(page):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    images = ranged((1, 1, 2), 3, (4, 6, 8), (4, 6, 8))
+    saved = record(PaddleCase("docs", lambda paddle, x: paddle.nn.functional.relu(x), (images,)))
+    Path("detector").mkdir()
+    shutil.copy(saved.model, "detector/inference.json")
+    for name, code in USERS_FILES.items():
+        Path(name).write_text(code)
+    if "poros" not in torch.compiler.list_backends():  # The package is not installed.
+        torch._dynamo.register_backend(backend, "poros")
+
+
+@pytest.mark.usefixtures("_in_a_users_folder")
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if SCRIPTS[name]])
+def test_scripts(name):
+    """A page's later examples may go on from its earlier ones."""
+    names = {}
+    for example in SCRIPTS[name]:
         Path("example.py").write_text(example, encoding="utf-8")
-        assert "poros" in runpy.run_path("example.py")
+        names = runpy.run_path("example.py", names)
+    assert "poros" in names or "simulation" in names
+
+
+@pytest.mark.usefixtures("_in_a_users_folder")
+@pytest.mark.parametrize("line", [line for line in COMMANDS if line.startswith("poros ")])
+def test_commands(line):
+    words = shlex.split(line, comments=True)[1:]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    needs_a_gpu = words[0] == "bench" and not torch.cuda.is_available()
+    assert result.exit_code == (2 if needs_a_gpu else 0), result.output
 
 
 def test_suites(pytester):
-    pytester.makepyfile(**{f"test_{Path(page).stem}": examples(page)[0] for page in SUITES})
-    pytester.runpytest_subprocess().assert_outcomes(passed=5)
+    suites = {path.stem: "\n".join(filter(is_a_suite, blocks("python", path))) for path in PAGES}
+    pytester.makepyfile(**{f"test_{name}": code for name, code in suites.items() if code})
+    pytester.runpytest_subprocess().assert_outcomes(passed=6)
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
-            text = (page.parent / (target or page.name)).read_text("utf-8", "replace")
+    for path in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text("utf-8")):
+            linked = path.parent / (target or path.name)
+            text = "" if linked.is_dir() else linked.read_text("utf-8", "replace")
             titles = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles)]

@@ -70,9 +70,9 @@ def _check_masks(x: torch.Tensor, parts: Sequence[Any]) -> None:
     axis = 0
     for part in parts:
         taken = x.ndim - sum(map(axes_taken, parts)) if part is ... else axes_taken(part)
-        if type(part) is torch.Tensor and part.dtype == torch.bool:
-            if tuple(x.shape[axis : axis + taken]) != tuple(part.shape):
-                raise IndexError(f"a mask of shape {list(part.shape)} does not fit axis {axis}")
+        is_mask = type(part) is torch.Tensor and part.dtype == torch.bool
+        if is_mask and tuple(x.shape[axis : axis + taken]) != tuple(part.shape):
+            raise IndexError(f"a mask of shape {list(part.shape)} does not fit axis {axis}")
         axis += taken
 
 

@@ -78,9 +78,10 @@ def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> type:
         and getattr(found, "_fields", None) == fields
     ):
         return found
-    made: Any = collections.namedtuple(name.rpartition(".")[2], fields, rename=True)
+    make: Any = collections.namedtuple
+    made: type = make(name.rpartition(".")[2], fields, rename=True)
     made.__module__, made.__qualname__ = module, name
-    return made  # type: ignore[no-any-return]
+    return made
 
 
 @functools.cache

@@ -21,7 +21,6 @@ from poros_py.lowering.rewrites.pooling import mean_as_product
 from poros_py.lowering.rewrites.rows import unused_rows
 from poros_py.lowering.rewrites.small_maps import one_position, product_per_tap
 from poros_py.lowering.rewrites.stems import patches_as_product, taps_as_channels
-from poros_py.lowering.selection import Selector
 
 Rewrite = Callable[[Rewriter, Node], bool]
 BEFORE_PRECISION: tuple[Rewrite, ...] = (written_out_gelu,)
