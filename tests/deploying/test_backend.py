@@ -127,3 +127,15 @@ def test_training_is_an_error_and_not_a_missing_gradient(randn, poros_device):
 def test_an_unknown_option_is_named(randn):
     with pytest.raises(Exception, match="no option 'fp16'"):
         fast(lambda x: x + 1, options={"fp16": True})(randn(2))
+
+
+def test_a_result_may_be_written_to_while_gradients_are_on(randn, poros_device):
+    linear, x = nn.Linear(4, 4).to(poros_device), randn(2, 4)
+
+    def model(x):
+        y = linear(x)
+        torch._dynamo.graph_break()
+        return y.relu_() * 2
+
+    with torch.enable_grad():
+        assert_matches(fast(model)(x).add_(1), model(x) + 1)
