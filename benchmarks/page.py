@@ -1,6 +1,5 @@
 """The tables in docs/speed.md, and its chart, from the results."""
 
-import re
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -10,6 +9,7 @@ RESULTS, PAGE, CHART = (
     ROOT / "docs/speed.md",
     ROOT / "docs/speed.svg",
 )
+HEADING = "### Results\n\n"
 OURS, PLAIN, GRAPHS = "poros_py", "Torch-TensorRT", "Torch-TensorRT with graphs"
 MODES = {OURS: OURS, "Eager": "Eager", PLAIN: PLAIN, GRAPHS: PLAIN, "Inductor": "Inductor"}
 COMPILERS = (OURS, PLAIN, "Inductor")
@@ -67,9 +67,12 @@ def summary(rows):
 
     def line(title, upper, lower):
         found = {n: a / b for n, row in rows.items() if (a := upper(row)) and (b := lower(row))}
+        if not found:
+            return [title, "fails", "", ""]
         least, most = min(found, key=found.get), max(found, key=found.get)
         ends = (f"{found[name]:.2f} ({name})" for name in (least, most))
-        return [title, f"{geometric_mean(found.values()):.2f}", *ends]
+        count = "" if len(found) == len(rows) else f", of {len(found)} rows"
+        return [title, f"{geometric_mean(found.values()):.2f}{count}", *ends]
 
     def of(mode, what):
         return lambda row: measured(row, mode, what)
@@ -107,12 +110,27 @@ def own(rows):
     return table(["Case", "Milliseconds", "Relative L2 error"], body)
 
 
-def filled(text, results):
-    """Each table stands between a comment that names it and the next empty line."""
+def section(results):
     peers = results["peers"]["rows"]
-    tables = {each.__name__: each(peers) for each in (summary, latency, costs)}
-    tables["own"] = own(results["own"]["rows"])
-    return re.sub(r"(<!-- (\w+) -->\n)(?:\|.*\n)*", lambda found: found[1] + tables[found[2]], text)
+    machine = "On one {gpu} with {cores} cores, PyTorch {torch} and TensorRT-RTX {tensorrt}.\n"
+    parts = [
+        machine.format(**results["peers"]["machine"]),
+        summary(peers),
+        f"![Each peer's latency over poros_py's]({CHART.name})\n",
+        "Milliseconds a call, and our relative L2 error against float32:\n",
+        latency(peers),
+        f"Seconds to compile, and MiB held by {OURS}, {PLAIN}, {GRAPHS} and Inductor:\n",
+        costs(peers),
+    ]
+    if "own" in results:
+        parts += ["What our options cost, the host's time for a call, and PP-OCR:\n"]
+        parts += [own(results["own"]["rows"])]
+    return "\n".join(parts)
+
+
+def filled(text, results):
+    """The results are the page's last section."""
+    return text[: text.index(HEADING)] + HEADING + section(results)
 
 
 def chart(rows):
@@ -122,9 +140,8 @@ def chart(rows):
     figure = Figure(figsize=(8, 7), layout="constrained")
     axes = figure.subplots()
     for place, mode in enumerate((PLAIN, GRAPHS, "Inductor")):
-        ratios = [
-            (measured(row, mode, "ms") or 0) / measured(row, OURS, "ms") for row in rows.values()
-        ]
+        pairs = ((measured(row, mode, "ms"), measured(row, OURS, "ms")) for row in rows.values())
+        ratios = [theirs / ours if theirs and ours else 0 for theirs, ours in pairs]
         axes.barh([n + (place - 1) * 0.27 for n in range(len(rows))], ratios, 0.27, label=mode)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(rows)), rows)

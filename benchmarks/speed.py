@@ -111,7 +111,7 @@ def main():
             results[part] = {"rows": measure(options.only, options.limit), "machine": machine()}
             options.results.write_text(json.dumps(_rounded(results), indent=1) + "\n")
     if options.part in (None, "page") and not options.only:
-        page.write(results)
+        page.write(_rounded(results))
 
 
 def _rounded(results):
