@@ -108,10 +108,11 @@ def main():
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     for part, measure in {"peers": against_peers, "own": own.measure}.items():
         if options.part in (None, part):
-            results[part] = {"rows": measure(options.only, options.limit), "machine": machine()}
-            options.results.write_text(json.dumps(_rounded(results), indent=1) + "\n")
+            rows = _rounded(measure(options.only, options.limit))
+            results[part] = {"rows": rows, "machine": machine()}
+            options.results.write_text(json.dumps(results, indent=1) + "\n")
     if options.part in (None, "page") and not options.only:
-        page.write(_rounded(results))
+        page.write(results)
 
 
 def _rounded(results):
