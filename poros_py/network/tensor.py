@@ -124,6 +124,9 @@ class Tensor:
         if self.value is not None:
             return self.net.constant(self.value.permute(order))
         shape = [self.shape[axis] for axis in order]
+        moved = [axis for axis in order if not self.shape[axis].is_always(1)]
+        if moved == sorted(moved):  # Such a transpose after attention crashes TensorRT's builder.
+            return self.reshape(shape)
         return self.net.add("shuffle", self, shape=shape, first_transpose=order)
 
     def transpose(self, first: int, second: int) -> Tensor:

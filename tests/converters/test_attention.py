@@ -135,3 +135,22 @@ def test_fused_half_attention_with_whole_tiles_and_rows_masked(rows):
 def test_fused_half_attention_over_a_range():
     x = Input(min=(1, 2, 1, 16), max=(2, 2, 200, 16), dtype=torch.float16)
     check(lambda x: attention(x, x.flip(-1), x * 2, is_causal=True), (x,))
+
+
+class OneHead(nn.Module):
+    """With a transpose of the head's axis left in, TensorRT-RTX 1.6's builder crashes on this."""
+
+    def __init__(self):
+        super().__init__()
+        self.projections = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        heads = [each(x).unflatten(2, [1, -1]).transpose(1, 2) for each in self.projections]
+        return x + attention(*heads).transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.float32, "tf32"), (torch.float16, None)])
+def test_one_head_added_to_its_input(batch, dtype, precision):
+    x = torch.randn(batch, 16, 32, dtype=dtype)
+    check(OneHead().to(dtype).eval(), (x,), precision=precision)
