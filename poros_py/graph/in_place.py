@@ -1,4 +1,4 @@
-"""Removes the in-place ops that nothing can observe, far quicker than tracing again."""
+"""Removes writes that nothing can observe, or that set a slice, far quicker than tracing again."""
 
 from collections import defaultdict
 from typing import Any
@@ -8,24 +8,81 @@ from torch.fx import Graph, Node
 
 from poros_py.graph.torch_private import OpOverload, pytree, schema_of, storage_id
 
+aten = torch.ops.aten
+
+_SCATTERS: dict[Any, Any] = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+}
+_GIVE_BOOL = (
+    "eq_",
+    "ne_",
+    "lt_",
+    "le_",
+    "gt_",
+    "ge_",
+    "less_",
+    "greater_",
+    "not_equal_",
+    "logical_",
+)
+_NEVER_PROMOTE = ("copy_", "fill_", "index_", "masked_", "put_", "scatter_")
+
 
 def remove_unobserved_writes(graph: Graph) -> bool:
     """Works on a graph as PyTorch traced it. True if no write is left; else changes nothing."""
     position = {node: index for index, node in enumerate(graph.nodes)}
+    # These may make a tensor that overlaps itself, or read the memory behind a view.
+    has_strides = any("strided" in str(node.target) for node in graph.nodes)
     sharing: dict[int, list[Node]] = defaultdict(list)
-    replacements = {}
+    replacements, scattered = {}, []
     for node in graph.nodes:
         if isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
             replacements[node] = _out_of_place(node.target)
-            if replacements[node] is None or not _is_unobserved(node, sharing, position):
+            if replacements[node] is None or not _keeps_its_dtype(node):
                 return False
-            sharing[storage_id(node.meta["val"])].clear()
+            holders = sharing[storage_id(node.meta["val"])]
+            if any(holder.op != "call_function" for holder in holders):
+                return False
+            read_later = [x for x in holders if any(position[u] > position[node] for u in x.users)]
+            if not read_later:
+                holders.clear()
+            elif not has_strides and read_later == holders[:1] == [_whole_behind(node)]:
+                scattered.append(node)
+            else:
+                return False
         for value in pytree.tree_leaves(node.meta.get("val")):
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
                 sharing[storage_id(value)].append(node)
     for node, target in replacements.items():
         node.target = target
+    for node in scattered:
+        _scatter_back(node, position)
     return True
+
+
+def _whole_behind(write: Node) -> Node | None:
+    """The tensor that the write sets a part of, as in `whole[1, 2:] = x`."""
+    part: Any = write.args[0]
+    if part.target not in _SCATTERS or torch.Tag.inplace_view in getattr(write.target, "tags", ()):
+        return None
+    while part.target in _SCATTERS:
+        part = part.args[0]
+    return part  # type: ignore[no-any-return]
+
+
+def _scatter_back(write: Node, position: dict[Node, int]) -> None:
+    """What reads the whole after the write gets a copy of it with the new part."""
+    part: Any = write.args[0]
+    updated = write
+    while part.target in _SCATTERS:
+        whole, *where = part.args
+        with write.graph.inserting_after(updated):
+            arguments = (whole, updated, *where)
+            updated = write.graph.call_function(_SCATTERS[part.target], arguments, part.kwargs)
+        updated.meta.update(write.meta, val=whole.meta["val"])
+        position[updated], part = position[write], whole
+    part.replace_all_uses_with(updated, lambda user: position[user] > position[write])
 
 
 def _out_of_place(op: OpOverload) -> Any:
@@ -46,18 +103,16 @@ def _parameters(op: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in schema_of(op).arguments]
 
 
-def _is_unobserved(write: Node, sharing: dict[int, list[Node]], position: dict[Node, int]) -> bool:
-    """Whether the memory is the graph's own, and is read from here on only through the result."""
-    result = write.meta["val"]
-    holders = sharing[storage_id(result)]
-    if any(holder.op != "call_function" for holder in holders):
-        return False
-    if any(position[user] > position[write] for holder in holders for user in holder.users):
-        return False
-    # In place, the result keeps the target's dtype; out of place, it is promoted.
+def _keeps_its_dtype(write: Node) -> bool:
+    """In place, the result keeps the target's dtype; out of place, it is promoted."""
+    name, dtype = str(write.target).split(".")[1], write.meta["val"].dtype
+    if name.startswith(_GIVE_BOOL):
+        return bool(dtype == torch.bool)
+    if name in ("cumsum_", "cumprod_"):
+        return bool(dtype.is_floating_point or dtype == torch.int64)
     operands = [operand.meta.get("val") for operand in write.all_input_nodes]
-    return torch.Tag.pointwise not in write.target.tags or all(  # type: ignore[union-attr]
-        operand.dtype in (result.dtype, torch.bool)
+    return name.startswith(_NEVER_PROMOTE) or all(
+        operand.dtype in (dtype, torch.bool)
         for operand in operands
         if isinstance(operand, torch.Tensor)
     )
