@@ -19,7 +19,8 @@ _CACHES = (
     "CUDA_CACHE_PATH",
     "TMPDIR",
 )
-_PRELOADED = ["benchmarks.models", "torch._dynamo", "transformers.models.bert.modeling_bert"]
+# No contender's imports are timed, so nor are those that PyTorch puts off until its first export.
+_PRELOADED = ["benchmarks.models", "torch.export._trace", "transformers.models.bert.modeling_bert"]
 
 
 def wave(jobs, caches, limit):

@@ -48,11 +48,12 @@ def _fold(conv: Node, half: torch.dtype | None) -> None:
         scale, shift = scale * factor, shift * factor + offset
     if last is conv:
         return
-    folded = kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1))
+    folded = kernel * scale.float().reshape(-1, *[1] * (kernel.ndim - 1))
     weights = [folded.to(kernel.dtype), (shift + torch.zeros_like(scale)).to(kernel.dtype)]
     limits = torch.finfo(half if half and kernel.dtype == torch.float32 else kernel.dtype)
     typical = folded.norm() / folded.numel() ** 0.5
-    if typical >= limits.smallest_normal and all(each.isfinite().all() for each in weights):
+    is_finite = all(end.isfinite() for each in weights for end in each.aminmax())
+    if typical >= limits.smallest_normal and is_finite:
         with conv.graph.inserting_before(conv):
             given["weight"], given["bias"] = (add_constant(conv.graph, each) for each in weights)
         conv.args, conv.kwargs = tuple(given.values()), {}
