@@ -19,6 +19,12 @@ from poros_py.graph.types import (
     type_of,
 )
 
+aten = torch.ops.aten
+
+_FILLED = (
+    *(aten.new_zeros.default, aten.new_ones.default, aten.new_full.default),
+    *(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
+)
 MAX_GROWTH = 2**20
 """Elements by which a result may exceed its operands: a broadcast is cheaper left to the engine."""
 
@@ -34,9 +40,14 @@ def fold(node: Node) -> bool:
     if volume == 0 and isinstance(type_of(node), TensorType):
         return _replace(node, torch.empty(types[0].shape, dtype=types[0].dtype))
     values: dict[Node, Any] = {operand: constant_of(operand) for operand in node.all_input_nodes}
-    if any(value is None for value in values.values()) or not _is_pure(node):
+    held = sum(value.numel() for value in values.values() if value is not None)
+    if volume > MAX_GROWTH + held:
         return False
-    if volume > MAX_GROWTH + sum(value.numel() for value in values.values()):
+    # These read no value of their operand. A mask that is built on one folds whole.
+    if node.target in _FILLED and all(user.op == "call_function" for user in node.users):
+        like: Any = node.args[0]
+        values[like] = torch.empty(types[0].shape, dtype=type_of(like).dtype)
+    if any(value is None for value in values.values()) or not _is_pure(node):
         return False
     try:
         return _replace(node, run_node(node, values, {}))
