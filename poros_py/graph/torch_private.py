@@ -28,6 +28,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from poros_py.graph.switches import Switch
+
 __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
@@ -125,18 +127,31 @@ def on_traced_node(visit: Callable[[torch.fx.Node], None]) -> None:
     tracer.create_node = create_and_visit
 
 
+_IEEE = [
+    Switch(
+        functools.partial(torch._C._get_fp32_precision_getter, "cuda", kernel),
+        functools.partial(torch._C._set_fp32_precision_setter, "cuda", kernel),
+        "ieee",
+    )
+    for kernel in ("conv", "rnn", "matmul")
+]
+_NO_CUDNN = (
+    Switch(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
+    Switch(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, False),
+)
+
+
 @contextmanager
 def true_float32() -> Iterator[None]:
     """Stops PyTorch's own GPU kernels from using TF32, which cuDNN does by default."""
-    kernels = [("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul")]
-    before = [torch._C._get_fp32_precision_getter(*kernel) for kernel in kernels]
-    for kernel in kernels:
-        torch._C._set_fp32_precision_setter(*kernel, "ieee")
-    try:
+    with _IEEE[0].held(), _IEEE[1].held(), _IEEE[2].held():
         yield
-    finally:
-        for kernel, precision in zip(kernels, before, strict=True):
-            torch._C._set_fp32_precision_setter(*kernel, precision)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    with _NO_CUDNN[0].held(), _NO_CUDNN[1].held():
+        yield
 
 
 class _WithoutTracedTf32(TorchDispatchMode):

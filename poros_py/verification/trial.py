@@ -1,6 +1,7 @@
 """One set of inputs, what the source model makes of them, and how a route compares."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,13 +11,15 @@ from poros_py.errors import PorosError, first_line
 from poros_py.frontends.request import Request
 from poros_py.frontends.state import preserved
 from poros_py.graph.symbols import Sizes
-from poros_py.graph.torch_private import pytree, true_float32, without_traced_tf32
-from poros_py.graph.types import all_nodes, is_random
+from poros_py.graph.torch_private import pytree, true_float32, without_cudnn, without_traced_tf32
+from poros_py.graph.types import all_nodes, is_random, tensor_types
 from poros_py.graph.variant import Variant
 from poros_py.runtime.route import Route
 from poros_py.verification.samples import describe, sample_inputs, sizes_to_try
 
 _WRITE = torch.ops.aten.copy_.default
+_MAX_ELEMENTS_WITHOUT_CUDNN = 2**23
+"""Of one sample. PyTorch's own convolution copies it once for each tap."""
 
 
 class SourceFails(PorosError):
@@ -45,7 +48,11 @@ class Trial:
                 return source.reference(*args, **kwargs)
 
         try:
-            with preserved(source.traceable, variant.written), true_float32():
+            with (
+                preserved(source.traceable, variant.written),
+                _quick_kernels(variant, sizes),
+                true_float32(),
+            ):
                 self.expected = self._observe(call)
         except PorosError:
             raise
@@ -77,6 +84,17 @@ class Trial:
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         with torch.random.fork_rng(gpus, enabled=self.is_random):
             yield
+
+
+def _quick_kernels(variant: Variant, sizes: Sizes) -> contextlib.AbstractContextManager[None]:
+    """cuDNN takes seconds to compile its kernels, which one call does not repay."""
+    types = {each for node in all_nodes(variant.graph) for each in tensor_types(node)}
+    is_small = all(
+        each.symbols <= sizes.keys()
+        and math.prod(each.shape_at(sizes)[1:]) <= _MAX_ELEMENTS_WITHOUT_CUDNN
+        for each in types
+    )
+    return without_cudnn() if is_small else contextlib.nullcontext()
 
 
 def _snapshot(result: Any) -> Any:
