@@ -19,6 +19,7 @@ from poros_py.errors import PorosError
 from poros_py.files import replacing
 from poros_py.network.registry import load_entry_points
 from poros_py.options import executor_device
+from poros_py.runtime.heap import trim_heap
 from poros_py.saving.document import Saved, read_model, write_model
 
 log = logging.getLogger("poros_py")
@@ -36,6 +37,7 @@ class CompiledModel(torch.nn.Module):
         self.report = build.report()
         self._build = build
         self._dispatcher = build.dispatcher()
+        trim_heap()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher(*args, **kwargs)
