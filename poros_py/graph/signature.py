@@ -1,5 +1,6 @@
 """How a call's arguments map to the graph's flat inputs, and its flat outputs to the result."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,15 @@ class Signature:
             name: self._describe(name, value) for name, value in self._named(args, kwargs).items()
         }
 
+    @functools.cached_property
+    def _plain_count(self) -> int | None:
+        """How many arguments there are, if they are the first parameters and each is a tensor."""
+        is_plain = all(
+            x.tree.is_leaf() and type(x.leaves[0]) is Slot for x in self.layouts.values()
+        )
+        count = len(self.layouts)
+        return count if is_plain and list(self.layouts) == self.parameters[:count] else None
+
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         named = dict(zip(self.parameters, args, strict=False))
         if repeated := named.keys() & kwargs.keys():
@@ -99,6 +109,8 @@ class Signature:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """What stands in the tensors' places in a call, once the rest is seen to be as compiled."""
+        if len(args) == self._plain_count and not kwargs:
+            return list(args)
         named = self._named(args, kwargs)
         if named.keys() != self.layouts.keys() or len(args) > len(self.parameters):
             raise PorosError(

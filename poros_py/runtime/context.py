@@ -107,7 +107,13 @@ class Context:
         )
 
 
+def is_plain(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Whether the bytes at its address on the device are its values, in order."""
+    is_own = type(tensor) is torch.Tensor and not tensor.is_neg()
+    return is_own and tensor.device == device and tensor.is_contiguous()
+
+
 def _dense(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if tensor.device == device and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
+    if is_plain(tensor, device) and not tensor.data_ptr() % ALIGNMENT:
         return tensor
     return tensor.to(device, memory_format=torch.contiguous_format, copy=True)

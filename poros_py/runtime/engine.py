@@ -74,12 +74,10 @@ class Engine:
         return {self.keys.plan: self.plan.data, **({self.keys.kernels: kernels} if kernels else {})}
 
     def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        carriers = [
-            torch.empty(sizes[symbol], dtype=torch.bool, device=self._device)
-            for symbol in self._carried
-        ]
+        for symbol in self._carried:
+            tensors += (torch.empty(sizes[symbol], dtype=torch.bool, device=self._device),)
         # A few of PyTorch's kernels give another dtype than they were traced with.
-        given = zip((*tensors, *carriers), self._dtypes, strict=True)
+        given = zip(tensors, self._dtypes, strict=True)
         inputs = [x if x.dtype == dtype else x.to(dtype) for x, dtype in given]
         outputs: Sequence[torch.Tensor] = self._run(inputs)
         if self.observer is not None:

@@ -1,5 +1,6 @@
 """One compiled graph, with the sizes that it serves."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from poros_py.graph.signature import Layout
 from poros_py.graph.symbols import Sizes
 from poros_py.graph.torch_private import storage_id
 from poros_py.runtime.engine import Engine
-from poros_py.runtime.schedule import Schedule
+from poros_py.runtime.schedule import Schedule, SoleEngine
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,15 @@ class Route:
     """Results that no engine made, which may be, or be views of, the compiled model's weights."""
     owned_storages: tuple[torch.Tensor, ...]
 
+    @functools.cached_property
+    def _sole_engine(self) -> SoleEngine | None:
+        return self.schedule.sole_engine()
+
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Sizes, home: torch.device) -> Any:
         """Runs on the route's device. The results go to `home`, where the caller's tensors are."""
+        # An engine takes inputs from any device, and records no gradients.
+        if self._sole_engine and home == self.device:
+            return self.outputs.fill(self._sole_engine(sizes, inputs))
         if self.written_inputs:
             self._refuse_aliases(inputs)
         here = [each if each.device == self.device else each.to(self.device) for each in inputs]

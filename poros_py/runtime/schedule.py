@@ -1,7 +1,6 @@
 """One graph's steps in order: engines, PyTorch ops, branches and loops. No code is generated."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,7 @@ from poros_py.graph.symbols import Sizes, Symbolic, evaluate
 from poros_py.graph.torch_private import true_float32
 from poros_py.runtime.engine import Engine
 
-_FLOAT32_FLAGS = threading.Lock()
+SoleEngine = Callable[[Sizes, Sequence[Any]], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Value:
 
 
 def without_tf32(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _FLOAT32_FLAGS, true_float32():
+    with true_float32():
         return op(*args, **kwargs)
 
 
@@ -49,6 +48,23 @@ class Schedule:
             touched = {*_names((step.args, step.kwargs)), *step.results}
             step.frees = sorted(touched - needed)
             needed |= touched
+
+    def sole_engine(self) -> SoleEngine | None:
+        """The same call with no steps to interpret, where one engine does all of it."""
+        if len(self.steps) != 1 or type((step := self.steps[0]).call) is not Engine:
+            return None
+        if any(type(each) is not Value for each in (*step.args, *self.outputs)):
+            return None
+        if any(each.name not in step.results for each in self.outputs):
+            return None
+        takes = [self.inputs.index(each.name) for each in step.args]
+        gives = [step.results.index(each.name) for each in self.outputs]
+
+        def call(sizes: Sizes, inputs: Sequence[Any]) -> list[Any]:
+            results = step.call(sizes, *[inputs[index] for index in takes])
+            return [results[index] for index in gives]
+
+        return call
 
     def __call__(self, sizes: Sizes, *inputs: Any) -> Any:
         values = dict(zip(self.inputs, inputs, strict=True))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from poros_py.runtime.context import ALIGNMENT, Context
-from poros_py.runtime.cuda import CudaGraph, Event, use_device
+from poros_py.runtime.context import ALIGNMENT, Context, is_plain
+from poros_py.runtime.cuda import CudaGraph, Event, copy_bytes, use_device
 
 
 class Workspace:
@@ -83,10 +83,18 @@ class Replay:
         graph = CudaGraph(lambda private: self.context.enqueue(tensors, scratch, private))
         count = len(tensors) - len(self.context.outputs)
         self._graph, self._memory = graph, memory
-        self._inputs, self._outputs = tensors[:count], tensors[count:]
+        buffers = [(each, each.data_ptr(), each.nbytes) for each in tensors]
+        self._device, self._inputs, self._outputs = memory.device, buffers[:count], buffers[count:]
 
     def __call__(self, inputs: Sequence[torch.Tensor], stream: int) -> list[torch.Tensor]:
-        for ours, theirs in zip(self._inputs, inputs, strict=True):
-            ours.copy_(theirs)
+        for (ours, address, size), theirs in zip(self._inputs, inputs, strict=True):
+            if is_plain(theirs, self._device):
+                copy_bytes(address, theirs.data_ptr(), size, stream)
+            else:
+                ours.copy_(theirs.detach())
         self._graph.launch(stream)
-        return [output.clone() for output in self._outputs]
+        results = []
+        for ours, address, size in self._outputs:
+            results.append(result := torch.empty_like(ours))
+            copy_bytes(result.data_ptr(), address, size, stream)
+        return results

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import poros_py as poros
+from poros_py.graph.torch_private import true_float32, without_cudnn
 from poros_py.testing import assert_matches, check
 
 RANGE = poros.Input(min=(1, 4, 6, 6), opt=(2, 4, 8, 8), max=(4, 4, 12, 12))
@@ -94,3 +95,40 @@ def test_a_model_captured_on_the_cpu_runs_wholly_on_the_gpu(opaque):
     result = compiled(x.cuda())
     assert result.is_cuda
     assert_matches(result, model(x))
+
+
+def test_one_engine_with_inputs_and_outputs_in_another_order(poros_device):
+    def model(unused, x, y):
+        last = y.neg()
+        return last - x, last, last
+
+    x, y = torch.randn(2, 3, 4, device=poros_device)
+    compiled = check(model, (x[0], x, y))
+    assert_matches(compiled(x[0], y, x), model(x[0], y, x))
+    assert_matches(compiled(x[0], y=y.cpu(), x=x), model(x[0], x, y))
+
+
+def test_a_negated_view_and_a_parameter_as_inputs(poros_device):
+    x = torch.tensor([1 + 2j], device=poros_device).conj().imag
+    compiled = check(torch.exp, (torch.randn(1, device=poros_device),))
+    assert x.is_neg() and x.is_contiguous()
+    assert_matches(compiled(x), x.exp())
+    result = compiled(nn.Parameter(x + 1))
+    assert not result.requires_grad
+    assert_matches(result, (x + 1).exp())
+
+
+def test_overlapping_threads_leave_pytorchs_settings_as_they_were():
+    def settings():
+        return torch.backends.cudnn.enabled, torch.backends.cudnn.conv.fp32_precision
+
+    before = settings()
+    first, second = ([true_float32(), without_cudnn()] for _ in range(2))
+    for each in (*first, *second):
+        each.__enter__()
+    for each in first:
+        each.__exit__(None, None, None)
+    assert settings() == (False, "ieee")
+    for each in second:
+        each.__exit__(None, None, None)
+    assert settings() == before != (False, "ieee")
