@@ -11,6 +11,7 @@ import torch
 import poros_py.converters  # noqa: F401
 from poros_py.assembly.assembler import Assembler, Assembly, Overrides, explained
 from poros_py.assembly.recipe import Recipe
+from poros_py.assembly.shortcut import Shortcut, assembly_by, lowering_key, shortcut_of
 from poros_py.assembly.tuning import seconds_per_call, tuned
 from poros_py.errors import PorosError
 from poros_py.frontends.request import Request
@@ -32,9 +33,14 @@ log = logging.getLogger("poros_py")
 
 
 class Build:
-    """`known` holds plans and kernels by their keys."""
+    """`known` holds plans and kernels by their keys, and `shortcuts` are by variant."""
 
-    def __init__(self, recipe: Recipe, known: Mapping[str, bytes] | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        known: Mapping[str, bytes] | None = None,
+        shortcuts: Mapping[int, Shortcut] | None = None,
+    ) -> None:
         load_entry_points()
         self._recipe = recipe
         self.options = recipe.options
@@ -44,10 +50,21 @@ class Build:
         self.assemblers = [
             Assembler(each, self.options, self.states, self._site) for each in recipe.variants
         ]
-        self.assemblies = list(map(Assembler.assemble, self.assemblers, recipe.overrides))
+        self._lowering_key = lowering_key(self.options.device)
+        self.assemblies = [
+            self._assemble(index, (shortcuts or {}).get(index))
+            for index in range(len(recipe.variants))
+        ]
         self._site.store.saved.clear()
         if not self.options.fallback:
             _refuse_fallbacks(self.assemblies)
+
+    def _assemble(self, index: int, shortcut: Shortcut | None) -> Assembly:
+        assembler, overrides = self.assemblers[index], self._recipe.overrides[index]
+        known = (
+            assembly_by(shortcut, assembler.variant, overrides, self._site) if shortcut else None
+        )
+        return known or assembler.assemble(overrides)
 
     @property
     def recipe(self) -> Recipe:
@@ -65,6 +82,14 @@ class Build:
     def artifacts(self) -> dict[str, bytes]:
         """The plans and kernels, by their keys."""
         return {key: data for engine in self.engines for key, data in engine.artifacts().items()}
+
+    def shortcuts(self) -> tuple[str | None, dict[int, Shortcut]]:
+        """Where they hold, and each by its variant. Verification would need the lowered graph."""
+        verified = self._recipe.verified
+        if self._lowering_key is None or (verified is not None and not self._keys() <= verified):
+            return None, {}
+        found = enumerate(map(shortcut_of, self.assemblies))
+        return self._lowering_key, {index: shortcut for index, shortcut in found if shortcut}
 
     def report(self) -> Report:
         recipe = self._recipe

@@ -73,7 +73,7 @@ class CompiledModel(torch.nn.Module):
 
     def _write(self, file: BinaryIO) -> None:
         build = self._build
-        write_model(file, Saved(build.recipe, build.artifacts()), build.states)
+        write_model(file, Saved(build.recipe, build.artifacts(), *build.shortcuts()), build.states)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._write(file := io.BytesIO())
@@ -113,7 +113,9 @@ def load(
 
 def _restored(saved: Saved, name: str | Path, verify: bool, cache: bool) -> CompiledModel:
     options = dataclasses.replace(saved.recipe.options, cache=cache)
-    build = Build(dataclasses.replace(saved.recipe, options=options), saved.engines)
+    build = Build(
+        dataclasses.replace(saved.recipe, options=options), saved.engines, saved.shortcuts
+    )
     if any(
         not each.keys or saved.engines.get(each.keys.plan) is not each.plan.data
         for each in build.engines

@@ -77,6 +77,10 @@ def is_built_in(op: Any) -> bool:
     return op in _built_in and op not in _from_users
 
 
+def has_users_converters() -> bool:
+    return bool(_from_users)
+
+
 def decomposition_for(op: Any) -> Callable[..., Any] | None:
     return _decompositions.get(op)
 

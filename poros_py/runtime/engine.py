@@ -12,7 +12,7 @@ from poros_py.network.network import Network
 from poros_py.network.plan import Plan, Settings, build_plan
 from poros_py.runtime.context import UnloadablePlan
 from poros_py.runtime.gpu import GpuEngine
-from poros_py.runtime.keys import keys_of
+from poros_py.runtime.keys import Keys, keys_of
 from poros_py.runtime.store import Store
 from poros_py.runtime.workspace import Workspace
 from poros_py.simulator import Simulation
@@ -31,25 +31,43 @@ class Site:
     keep_simulations: bool
 
 
+@dataclass(frozen=True)
+class Prebuilt:
+    """Stands for a network whose plan is at hand, and which needs no size that its inputs lack."""
+
+    keys: Keys
+    plan: Plan
+    input_dtypes: list[torch.dtype]
+
+
 class Engine:
-    def __init__(self, net: Network, site: Site) -> None:
+    def __init__(self, net: Network | Prebuilt, site: Site) -> None:
         self.observer: Observer | None = None
         """Is shown the inputs and outputs of each call."""
-        self._carried: tuple[sympy.Symbol, ...] = tuple(net.sizes.carried)
-        self._dtypes = [x.dtype for x in net.inputs]
-        self._device = site.workspace.device
-        self.keys = keys_of(net, site.settings, self._device)
+        self.keys: Keys | None
         self.gpu: GpuEngine | None = None
+        self.simulation: Simulation | None = None
+        self._carried: tuple[sympy.Symbol, ...] = ()
+        self._device = site.workspace.device
+        if isinstance(net, Prebuilt):
+            self.keys, self._dtypes = net.keys, net.input_dtypes
+            self._load(net.plan, site)
+        else:
+            self._build(net, site)
+        run = self.gpu or self.simulation
+        assert run is not None
+        self._run: GpuEngine | Simulation = run
+
+    def _build(self, net: Network, site: Site) -> None:
+        self._carried, self._dtypes = tuple(net.sizes.carried), [x.dtype for x in net.inputs]
+        self.keys = keys_of(net, site.settings, self._device)
         if not self._reuses_plan(net, site):
             # Built even for the simulator: what TensorRT refuses must fail without a GPU too.
             self._load(build_plan(net, site.settings), site)
             if self.keys:
                 site.store.put(self.keys.plan, self.plan.data)
-        simulated = site.keep_simulations or self.gpu is None
-        self.simulation = Simulation(net.raw, net.weights) if simulated else None
-        run = self.gpu or self.simulation
-        assert run is not None
-        self._run = run
+        if site.keep_simulations or self.gpu is None:
+            self.simulation = Simulation(net.raw, net.weights)
 
     def _reuses_plan(self, net: Network, site: Site) -> bool:
         if self.keys and (data := site.store.get(self.keys.plan)):

@@ -36,19 +36,31 @@ def keys_of(net: Network, settings: Settings, device: torch.device) -> Keys | No
         return None
     weights = [weight for layer in layers for weight in layer.weights.values()]
     structure = _digest(
-        (trt.__name__, trt.__version__, platform.system(), platform.machine(), settings),
+        (*_tensorrt(), settings),
         (net.exact_float32, [x.dtype for x in net.inputs], profile_of(net)),
         [_dimension_names(x.raw, x.ndim) for x in net.inputs],
         [(x.name, x.type, x.parameters, x.inputs, x.outputs, list(x.weights)) for x in layers],
         [(weight.dtype, weight.shape) for weight in weights],
     )
-    gpu = None
-    if device.type == "cuda":
-        gpu = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    gpu = _gpu(device)
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
         values = list(pool.map(_contents, weights))
     # An RTX plan serves every GPU; its kernels are compiled where it is loaded.
     return Keys(_digest(structure, values, None if IS_RTX else gpu), _digest(structure, gpu))
+
+
+def machine_key(device: torch.device, *more: Any) -> str:
+    return _digest(_tensorrt(), _gpu(device), more)
+
+
+def _tensorrt() -> tuple[str, ...]:
+    return trt.__name__, trt.__version__, platform.system(), platform.machine()
+
+
+def _gpu(device: torch.device) -> Any:
+    if device.type != "cuda":
+        return None
+    return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
 
 
 def _dimension_names(raw: Any, rank: int) -> list[str | None]:

@@ -12,6 +12,7 @@ import torch
 
 from poros_py.assembly.assembler import Overrides
 from poros_py.assembly.recipe import Recipe
+from poros_py.assembly.shortcut import Shortcut, lowering_key
 from poros_py.errors import PorosError, first_line
 from poros_py.graph.signature import Signature
 from poros_py.options import Options, checked_precision
@@ -33,6 +34,8 @@ class Saved(NamedTuple):
     recipe: Recipe
     engines: dict[str, bytes]
     """Plans and kernels by their keys."""
+    lowering_key: str | None
+    shortcuts: dict[int, Shortcut]
 
 
 def write_model(file: BinaryIO, saved: Saved, states: Mapping[int, torch.Tensor]) -> None:
@@ -64,6 +67,8 @@ def write_model(file: BinaryIO, saved: Saved, states: Mapping[int, torch.Tensor]
         "returns_on": recipe.home.type,
         "verified": None if recipe.verified is None else sorted(recipe.verified),
         "agreement": [encoded(list(dataclasses.astuple(each))) for each in recipe.agreement],
+        "lowering_key": saved.lowering_key,
+        "shortcuts": [[index, encoded(list(each))] for index, each in saved.shortcuts.items()],
     }
     blobs = {_ENGINES + key: data for key, data in saved.engines.items()}
     blobs[_DOCUMENT] = json.dumps(document, allow_nan=False).encode()
@@ -80,7 +85,10 @@ def read_model(file: BinaryIO, name: str | Path, device: torch.device) -> Saved:
             for key, data in tensors.items()
             if key.startswith(_ENGINES)
         }
-        return Saved(_recipe(document, graphs.GraphReader(tensors), device), engines)
+        recipe = _recipe(document, graphs.GraphReader(tensors), device)
+        key = lowering_key(device)
+        listed = document["shortcuts"] if key and document.get("lowering_key") == key else []
+        return Saved(recipe, engines, key, {n: Shortcut(*decoded(each)) for n, each in listed})
     except UnknownOp as error:
         raise PorosError(f"{name} cannot be loaded: {error}") from None
     except _MALFORMED as error:

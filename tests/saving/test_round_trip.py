@@ -13,8 +13,10 @@ import torch
 from torch import nn
 
 import poros_py as poros
+from poros_py.assembly.assembler import Assembler
 from poros_py.graph.nests import outline_of, tree_of
 from poros_py.graph.torch_private import pytree
+from poros_py.network import registry
 from poros_py.runtime import engine, keys
 from poros_py.testing import assert_matches
 from tests.saving.sources import Result, Version1
@@ -173,3 +175,26 @@ def test_saving_through_a_link_keeps_the_link_and_the_mode(path):
     poros.compile(torch.relu, (ROWS,)).save(link)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
     assert poros.load(path).report.engines
+
+
+@pytest.mark.poros_gpu
+def test_one_engine_is_loaded_without_lowering_unless_a_converter_is_new(path, monkeypatch):
+    monkeypatch.setattr(registry, "_from_users", {})
+    linear = nn.Linear(4, 3).requires_grad_(False)
+
+    def model(x, y):
+        return {"second": linear(y).sin(), "first": x.cos()}
+
+    compiled, (x, y) = poros.compile(model, (ROWS, ROWS)), torch.randn(2, 5, 4)
+    compiled.save(path)
+    with monkeypatch.context() as patch:
+        patch.delattr(Assembler, "assemble")
+        poros.load(path).save(path)
+        loaded = poros.load(path)
+    assert loaded.report == compiled.report
+    assert_matches(loaded(x, y), model(x, y))
+    plan = path.with_suffix(".plan")
+    assert loaded.export_plan(plan) == compiled.export_plan(plan)
+
+    poros.converter(torch.ops.aten.cos)(lambda net, x: x * 2)
+    assert_matches(poros.load(path, verify=False)(x, y)["first"], x * 2)
