@@ -37,7 +37,6 @@ class CompiledModel(torch.nn.Module):
         self.report = build.report()
         self._build = build
         self._dispatcher = build.dispatcher()
-        trim_heap()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher(*args, **kwargs)
@@ -66,6 +65,7 @@ class CompiledModel(torch.nn.Module):
         build = Build(with_weights(old.recipe, weights, old.states), old.artifacts())
         build.verify_what_is_new()
         self._adopt(build)
+        trim_heap()
 
     def extra_repr(self) -> str:
         report = self.report
@@ -127,6 +127,7 @@ def _restored(saved: Saved, name: str | Path, verify: bool, cache: bool) -> Comp
         )
     if verify:
         build.verify_what_is_new()
+    trim_heap()
     return CompiledModel(build)
 
 

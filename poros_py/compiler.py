@@ -17,6 +17,7 @@ from poros_py.frontends.tracing import Tracer
 from poros_py.graph.inputs import on_host
 from poros_py.network.registry import load_entry_points
 from poros_py.options import Options, checked_precision, executor_device, op_names
+from poros_py.runtime.heap import trim_heap
 from poros_py.verification.comparison import Tolerance
 from poros_py.verification.verifier import TOLERANCES
 
@@ -66,7 +67,9 @@ def compile(
         cache=cache,
         tune=tune,
     )
-    return Compilation(request, options).finish(TOLERANCES if verify else None)
+    compiled = Compilation(request, options).finish(TOLERANCES if verify else None)
+    trim_heap()
+    return compiled
 
 
 class Compilation:
