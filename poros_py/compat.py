@@ -19,6 +19,7 @@ from poros_py.frontends.request import Request
 from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import pytree
 from poros_py.options import Options, executor_device, op_names
+from poros_py.runtime.heap import trim_heap
 from poros_py.verification.verifier import TOLERANCES
 
 __all__ = ["PorosOptions", "compile", "load", "save"]
@@ -68,6 +69,7 @@ def compile(
             min_ops=None if given.unconst_ops_thres == -1 else given.unconst_ops_thres + 1,
         )
         model = Compilation(request, settings).finish(TOLERANCES)
+        trim_heap()
     if given.debug:
         print(model.report, file=sys.stderr)
     return model

@@ -1,5 +1,6 @@
 """Every Python example and `poros` command in the docs runs, and so does each test among them."""
 
+import json
 import re
 import runpy
 import shlex
@@ -11,6 +12,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from benchmarks import page
 from graphs.paddle.samples import ranged
 from poros_py.backend import backend
 from poros_py.cli import app
@@ -75,6 +77,11 @@ def test_suites(pytester):
     suites = {path.stem: "\n".join(filter(is_a_suite, blocks("python", path))) for path in PAGES}
     pytester.makepyfile(**{f"test_{name}": code for name, code in suites.items() if code})
     pytester.runpytest_subprocess().assert_outcomes(passed=6)
+
+
+def test_the_speed_page_shows_the_benchmarks_results():
+    text = page.PAGE.read_text(encoding="utf-8")
+    assert page.filled(text, json.loads(page.RESULTS.read_text(encoding="utf-8"))) == text
 
 
 def test_links_lead_somewhere():
