@@ -90,7 +90,11 @@ def _cause(outcome):
     verdict, reason = outcome["verdict"], outcome["reasons"][0]
     if verdict == "refused":
         is_range = "cannot be served whole" in reason
-        reason = "its range cannot be served whole" if is_range else "PyTorch cannot export it, or fails at a size in its range"
+        reason = (
+            "its range cannot be served whole"
+            if is_range
+            else "PyTorch cannot export it, or fails at a size in its range"
+        )
     elif verdict == "falls back":
         # Less the ops' names, sizes and TensorRT's own words, so that like reasons meet.
         reason = re.sub(r"^\S+: (it needs \S+ and )?", "", reason).split(": ")[0]
