@@ -132,3 +132,17 @@ def test_overlapping_threads_leave_pytorchs_settings_as_they_were():
     for each in second:
         each.__exit__(None, None, None)
     assert settings() == before != (False, "ieee")
+
+
+@pytest.mark.poros_gpu
+@pytest.mark.parametrize("suffix", [".pt", ".pt2"])
+def test_a_file_with_examples_on_the_gpu(suffix, tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval().requires_grad_(False)
+    x, path = torch.randn(2, 4), tmp_path / f"model{suffix}"
+    if suffix == ".pt":
+        torch.jit.script(model).save(path)
+    else:
+        torch.export.save(torch.export.export(model, (x,)), path)
+    result = check(path, (x.cuda(),))(x.cuda())
+    assert result.is_cuda
+    assert_matches(result, model(x))
