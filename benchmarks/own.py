@@ -37,7 +37,7 @@ def ocr(name, precision):
     path, images = record_model(name).model, text_images(name, OCR_SHAPES[name]).cuda()
     inputs = [(images.roll(shift, 3),) for shift in range(4)]
     eager = load_source(path).reference.cuda()
-    return (yield from _timed(path, (images.cpu(),), inputs, eager, precision=precision))
+    return (yield from _timed(path, inputs[0], inputs, eager, precision=precision))
 
 
 def _timed(model, examples, inputs, eager, **options):

@@ -63,7 +63,7 @@ def compile(
             "fp16" if given.use_fp16 else "tf32" if given.use_nvidia_tf32 else None,
             True,
             op_names(given.unsupport_op_list),
-            executor_device(executor, request.device, gpu),
+            executor_device(executor, request.nearest_gpu, gpu),
             cache=True,
             workspace_bytes=given.max_workspace_size,
             min_ops=None if given.unconst_ops_thres == -1 else given.unconst_ops_thres + 1,

@@ -62,7 +62,7 @@ def compile(
         checked_precision(precision),
         fallback,
         op_names(torch_ops),
-        executor_device(executor, request.device, device),
+        executor_device(executor, request.nearest_gpu, device),
         cuda_graphs=cuda_graphs,
         cache=cache,
         tune=tune,

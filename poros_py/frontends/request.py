@@ -1,5 +1,6 @@
 """A model together with the inputs that it is to be compiled for."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +23,22 @@ class Request:
     """What the user gave for each of the signature's inputs."""
     device: torch.device
     """Where the source model runs."""
+    is_held_on_host: bool = False
+    """The user has no say in where a file's weights are, so the examples go to them."""
+
+    @property
+    def nearest_gpu(self) -> torch.device:
+        """The source's, or else the examples'; the CPU if neither is on one."""
+        devices = [each.device for each in map(example_of, self.given) if each is not None]
+        return next((each for each in (self.device, *devices) if each.type == "cuda"), self.device)
 
     @property
     def input_devices(self) -> list[torch.device]:
         """An example stays on the CPU if it was given there beside others on a GPU."""
         examples = list(map(example_of, self.given))
-        is_placed = any(each is not None and each.is_cuda for each in examples)
+        is_placed = not self.is_held_on_host and any(
+            each is not None and each.is_cuda for each in examples
+        )
         return [each.device if is_placed and each is not None else self.device for each in examples]
 
     @staticmethod
@@ -47,7 +58,8 @@ class Request:
         given = signature.flatten(args, kwargs)
         gpus = [each.device for each in map(example_of, given) if each is not None and each.is_cuda]
         device = device_of(source.traceable) or (gpus[0] if gpus else torch.device("cpu"))
-        return Request(source, signature, given, device)
+        is_loaded = isinstance(model, str | os.PathLike) or source.framework == "Paddle"
+        return Request(source, signature, given, device, is_loaded and device.type == "cpu")
 
 
 def _fixed(declared: DeclaredInput) -> Input:

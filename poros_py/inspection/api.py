@@ -106,7 +106,7 @@ def _declared_by(model: Any) -> tuple[Any, Any] | None:
 
 def _examine(request: Request, precision: str, executor: str) -> tuple[Inspection, list[Any]]:
     """Also gives the source's results at the usual sizes, which two requests' samples share."""
-    device = executor_device(executor, request.device)
+    device = executor_device(executor, request.nearest_gpu)
     options = Options(checked_precision(precision), True, frozenset(), device, True)
     compilation = Compilation(request, options)
     sizes, variants = corner(request.signature.ranges, "opt"), compilation.captured.variants

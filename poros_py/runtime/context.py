@@ -65,6 +65,7 @@ class Context:
         self.shapes: Shapes | None = None
         self.outputs: list[tuple[tuple[int, ...], torch.dtype]] = []
         self.scratch_bytes = 0
+        self.changes_of_shape = 0
 
     def set_shapes(self, shapes: Shapes) -> None:
         raw, plan, self.shapes = self.raw, self._plan, None
@@ -80,6 +81,7 @@ class Context:
         self.outputs = list(zip(results, self._loaded.output_dtypes, strict=True))
         self.scratch_bytes = max(raw.update_device_memory_size_for_shapes(), ALIGNMENT)
         self.shapes = shapes
+        self.changes_of_shape += 1
 
     def enqueue(self, tensors: Sequence[torch.Tensor], scratch: torch.Tensor, stream: int) -> None:
         """`tensors` are the inputs and then the outputs, each dense and aligned."""

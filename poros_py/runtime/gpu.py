@@ -20,6 +20,8 @@ MAX_REPLAYS = 8
 CALLS_BEFORE_REPLAY = 4
 COPIED_BYTES_PER_LAYER = 2**18
 """A replay saves about the time that it takes to copy this much."""
+MAX_CHANGES_OF_SHAPE = 1000
+"""TensorRT-RTX keeps kilobytes of host memory for each one, until the context is deleted."""
 _MAX_COUNTED = 1024
 
 log = logging.getLogger("poros_py")
@@ -109,6 +111,8 @@ class GpuEngine:
             self._general = Context(self._loaded)
         if self._general.shapes != shapes:
             self._workspace.wait()
+            if self._general.changes_of_shape >= MAX_CHANGES_OF_SHAPE:
+                self._general = Context(self._loaded)
             self._general.set_shapes(shapes)
         return self._general
 

@@ -57,7 +57,7 @@ def check(
     tolerances = TOLERANCES if given is None else dict.fromkeys(TOLERANCES, given)
     try:
         request = Request.of(model, inputs, kwargs)
-        device = executor_device(executor, request.device)
+        device = executor_device(executor, request.nearest_gpu)
         options = Options(checked_precision(precision), False, frozenset(), device, True)
         compilation = Compilation(request, options)
         tolerance = tolerances[coarsest_precision(compilation.assemblers[0])]

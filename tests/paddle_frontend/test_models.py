@@ -69,3 +69,11 @@ def test_vision_family(name, tmp_path, record_property):
     compiled = one_engine(recording.model, ranged((1, 2, 2), channels, size, size))
     record_property("float32", worst_errors(compiled, recording))
     assert_matches_paddle(compiled, recording, max_error=1e-4)
+
+
+@pytest.mark.poros_gpu
+def test_examples_may_be_on_the_gpu(tmp_path):
+    recording = vision.record_family("LeNet", tmp_path)
+    run = recording.runs[-1]
+    compiled = one_engine(recording.model, run.inputs[0].cuda())
+    assert_matches_paddle(compiled, recording._replace(runs=[run]), max_error=1e-4)

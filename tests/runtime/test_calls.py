@@ -6,6 +6,7 @@ from torch import nn
 
 import poros_py as poros
 from poros_py.graph.torch_private import true_float32, without_cudnn
+from poros_py.runtime import gpu
 from poros_py.testing import assert_matches, check
 
 RANGE = poros.Input(min=(1, 4, 6, 6), opt=(2, 4, 8, 8), max=(4, 4, 12, 12))
@@ -132,3 +133,27 @@ def test_overlapping_threads_leave_pytorchs_settings_as_they_were():
     for each in second:
         each.__exit__(None, None, None)
     assert settings() == before != (False, "ieee")
+
+
+@pytest.mark.poros_gpu
+@pytest.mark.parametrize("suffix", [".pt", ".pt2"])
+def test_a_file_with_examples_on_the_gpu(suffix, tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval().requires_grad_(False)
+    x, path = torch.randn(2, 4), tmp_path / f"model{suffix}"
+    if suffix == ".pt":
+        torch.jit.script(model).save(path)
+    else:
+        torch.export.save(torch.export.export(model, (x,)), path)
+    result = check(path, (x.cuda(),))(x.cuda())
+    assert result.is_cuda
+    assert_matches(result, model(x))
+
+
+@pytest.mark.poros_gpu
+def test_a_context_is_renewed_after_many_changes_of_shape(pair, monkeypatch):
+    monkeypatch.setattr(gpu, "MAX_CHANGES_OF_SHAPE", 3)
+    _, model = pair
+    compiled = poros.compile(model, (RANGE,), cuda_graphs=False)
+    inputs = [torch.randn(n % 2 + 1, 4, 7, 7, device="cuda") for n in range(12)]
+    assert_matches(list(map(compiled, inputs)), list(map(model, inputs)))
+    assert compiled._build.engines[0].gpu._general.changes_of_shape <= 3
