@@ -3,14 +3,20 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+    value: Any
 
 
 class Switch:
-    """The first thread in sets the value, and the last one out puts back what was there."""
+    """The first thread in sets the values, and the last one out puts back what was there."""
 
-    def __init__(self, read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
-        self._read, self._write, self._value = read, write, value
+    def __init__(self, *settings: Setting) -> None:
+        self._settings = settings
         self._lock = threading.Lock()
         self._holders = 0
 
@@ -18,8 +24,9 @@ class Switch:
     def held(self) -> Iterator[None]:
         with self._lock:
             if not self._holders:
-                self._before = self._read()
-                self._write(self._value)
+                self._before = [setting.read() for setting in self._settings]
+                for setting in self._settings:
+                    setting.write(setting.value)
             self._holders += 1
         try:
             yield
@@ -27,4 +34,5 @@ class Switch:
             with self._lock:
                 self._holders -= 1
                 if not self._holders:
-                    self._write(self._before)
+                    for setting, before in zip(self._settings, self._before, strict=True):
+                        setting.write(before)

@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from poros_py.graph.switches import Switch
+from poros_py.graph.switches import Setting, Switch
 
 __all__ = [
     "FakeTensorMode",
@@ -127,31 +127,20 @@ def on_traced_node(visit: Callable[[torch.fx.Node], None]) -> None:
     tracer.create_node = create_and_visit
 
 
-_IEEE = [
-    Switch(
+def _ieee(kernel: str) -> Setting:
+    return Setting(
         functools.partial(torch._C._get_fp32_precision_getter, "cuda", kernel),
         functools.partial(torch._C._set_fp32_precision_setter, "cuda", kernel),
         "ieee",
     )
-    for kernel in ("conv", "rnn", "matmul")
-]
-_NO_CUDNN = (
-    Switch(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
-    Switch(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, False),
-)
 
 
-@contextmanager
-def true_float32() -> Iterator[None]:
-    """Stops PyTorch's own GPU kernels from using TF32, which cuDNN does by default."""
-    with _IEEE[0].held(), _IEEE[1].held(), _IEEE[2].held():
-        yield
-
-
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    with _NO_CUDNN[0].held(), _NO_CUDNN[1].held():
-        yield
+true_float32 = Switch(_ieee("conv"), _ieee("rnn"), _ieee("matmul")).held
+"""Stops PyTorch's own GPU kernels from using TF32, which cuDNN does by default."""
+without_cudnn = Switch(
+    Setting(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
+    Setting(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, False),
+).held
 
 
 class _WithoutTracedTf32(TorchDispatchMode):
