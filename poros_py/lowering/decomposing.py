@@ -72,7 +72,8 @@ class Decomposer:
             args, kwargs = pytree.tree_unflatten(leaves, tree)
             if (results := function(*args, **kwargs)) is NotImplemented:
                 raise Unsupported("its decomposition does not take these arguments")
-            return results
+            # A traced module cannot name the tuple classes that PyTorch's decompositions return.
+            return tuple(results) if isinstance(results, tuple) else results
 
         try:
             traced = self._trace(functools.partial(call, definition), filter(_varies, described))

@@ -164,3 +164,12 @@ def test_forms_that_differ_only_slightly_stay_apart(model):
     compiled = check(model, (Input(min=(1, 3), max=(4, 3)),))
     assert len(compiled.report.engines) == 2
     assert_right_at(compiled, model, [(rows, 3) for rows in range(1, 5)])
+
+
+@pytest.mark.parametrize("loss", [F.nll_loss, F.cross_entropy])
+def test_a_guarded_decomposition_with_named_results(loss):
+    scores = Input(min=(1, 1), opt=(3, 3), max=(4, 4))
+    classes = Input(min=(1,), max=(4,), example=torch.zeros(3, dtype=torch.int64))
+    compiled = check(loss, (scores, classes))
+    x, target = torch.randn(2, 4), torch.tensor([3, 1])
+    assert_matches(compiled(x, target), loss(x, target))
