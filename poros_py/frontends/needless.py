@@ -6,7 +6,6 @@ traced shapes hold at the smallest and the largest sizes that break it.
 """
 
 import functools
-import logging
 import math
 from collections import Counter
 from collections.abc import Sequence, Set
@@ -18,7 +17,7 @@ from torch.fx import Graph, Node
 from poros_py.graph.evaluation import run_graph
 from poros_py.graph.guards import Guard, all_hold, probe_points
 from poros_py.graph.symbols import Ranges, Sizes, evaluate
-from poros_py.graph.torch_private import fake_mode, pytree
+from poros_py.graph.torch_private import fake_mode, pytree, quiet_fake_failures
 from poros_py.graph.types import TensorType, type_of
 
 _EVERY_BLOCK_ONCE = {
@@ -87,16 +86,11 @@ def _shapes_hold(graph: Graph, sizes: Sizes) -> bool:
                     if known and isinstance(size, int) and evaluate(dim, sizes) != size:
                         raise ValueError(f"{node} has another shape")
 
-    # Fake tensors log each failure with its traceback, and failures are expected here.
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
     try:
-        with fake_mode(), torch.no_grad():
+        with quiet_fake_failures(), fake_mode(), torch.no_grad():
             types = map(type_of, graph.find_nodes(op="placeholder"))
             inputs = [torch.empty(each.shape_at(sizes), dtype=each.dtype) for each in types]
             run_graph(graph, inputs, sizes, check, _EVERY_BLOCK_ONCE)
     except Exception:
         return False
-    finally:
-        logger.disabled = was_disabled
     return True

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
 from poros_py.errors import PorosError, first_line
+from poros_py.frontends.fitting import fitting_guards
 from poros_py.frontends.functional import made_functional
 from poros_py.frontends.needless import needed_guards
 from poros_py.frontends.recurrent import SymbolicLengths, retraced
@@ -25,7 +26,13 @@ from poros_py.graph.guards import Guard, GuardRecorder
 from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
 from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
-from poros_py.graph.torch_private import declare_symbol, on_traced_node, pytree, storage_id
+from poros_py.graph.torch_private import (
+    declare_symbol,
+    on_traced_node,
+    pytree,
+    quiet_fake_failures,
+    storage_id,
+)
 from poros_py.graph.types import (
     TensorType,
     add_constant,
@@ -74,7 +81,14 @@ class Tracer:
         guards = [Guard(sympy.Eq(s, 1), "a size of 1", False) for s in sizes if sizes[s] == 1]
         guards += session.recorder.take(session.rename, ranges) if session.recorder else []
         guards += _emptiness_guards(graph, ranges, sizes)
+        fitting = {each.condition: each for each in fitting_guards(graph, ranges, sizes)}
         needed = needed_guards(guards, [*traces, graph], ranges)
+        known = {each.condition for each in needed}
+        needed += tuple(
+            guard
+            for condition, guard in fitting.items()
+            if known.isdisjoint((condition, condition.reversed))
+        )
         remove_dead_nodes(graph)
         return Variant(graph, session.outputs, ranges, needed, written)
 
@@ -90,7 +104,8 @@ class Tracer:
         )
         dynamic_shapes = {"tensors": varying} if any(varying) else None
         root = _Root(self._source.traceable, session.call_model)
-        return torch.export.export(root, examples, dynamic_shapes=dynamic_shapes, strict=False)
+        with quiet_fake_failures():
+            return torch.export.export(root, examples, dynamic_shapes=dynamic_shapes, strict=False)
 
     def _refusal(self, error: Exception, sizes: Sizes) -> PorosError:
         frames = traceback.extract_tb(error.__traceback__)

@@ -1,6 +1,7 @@
 """Every private PyTorch name that poros_py uses, so that a new release breaks one file."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -141,6 +142,12 @@ without_cudnn = Switch(
     Setting(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
     Setting(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, False),
 ).held
+
+_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+quiet_fake_failures = Switch(
+    Setting(lambda: _FAKE_LOG.disabled, functools.partial(setattr, _FAKE_LOG, "disabled"), True)
+).held
+"""Fake tensors log each failure with its traceback, and trying sizes is expected to fail."""
 
 
 class _WithoutTracedTf32(TorchDispatchMode):
