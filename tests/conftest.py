@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spares each full garbage collection the objects of PyTorch, Paddle and the test cases."""
+    gc.freeze()
 
 
 @torch.library.custom_op("poros_tests::opaque", mutates_args=())
