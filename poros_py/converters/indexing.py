@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
+from poros_py.graph.types import MASK_DTYPES
 from poros_py.network import Network, Size, Tensor, Unsupported, converter, trt
 
 aten = torch.ops.aten
-
-MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 @converter(aten.embedding.default)

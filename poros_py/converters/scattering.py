@@ -7,12 +7,12 @@ import torch
 from poros_py.converters.collisions import scattered
 from poros_py.converters.cumulative import running_sum
 from poros_py.converters.indexing import (
-    MASK_DTYPES,
     Selection,
     along,
     from_front,
     leading_part,
 )
+from poros_py.graph.types import MASK_DTYPES
 from poros_py.network import Network, Size, Tensor, converter
 
 aten = torch.ops.aten

@@ -8,8 +8,8 @@ import torch
 
 from poros_py.converters.indexing import along
 from poros_py.network import Network, Size, Tensor, Unsupported, converter
-from poros_py.network.definition import MAX_VOLUME
 from poros_py.network.registry import decomposition
+from poros_py.network.slices import position, slice_bound
 
 aten = torch.ops.aten
 
@@ -19,12 +19,12 @@ def slice_(
     net: Network, x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
 ) -> Tensor:
     size = x.shape[dim]
-    return x.slice(dim, _bound(start, size), net.result.shape[dim], step.at_most(size.max))
+    return x.slice(dim, slice_bound(start, size), net.result.shape[dim], step.at_most(size.max))
 
 
 @converter(aten.narrow.default, aten.narrow_copy.default)
 def narrow(net: Network, x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
-    return x.slice(dim, _from_front(start, x.shape[dim]), length)
+    return x.slice(dim, position(start, x.shape[dim]), length)
 
 
 @converter(aten.select.int, aten.select_copy.int)
@@ -76,12 +76,12 @@ def slice_scatter(
     end: Size | None,
     step: Size,
 ) -> Tensor:
-    return overwritten(x, source, dim, _bound(start, x.shape[dim]), step)
+    return overwritten(x, source, dim, slice_bound(start, x.shape[dim]), step)
 
 
 @converter(aten.select_scatter.default)
 def select_scatter(net: Network, x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
-    return overwritten(x, source.unsqueeze(dim), dim, _from_front(index, x.shape[dim]), Size(1))
+    return overwritten(x, source.unsqueeze(dim), dim, position(index, x.shape[dim]), Size(1))
 
 
 @decomposition(aten.slice_scatter.default, aten.diagonal_scatter.default)
@@ -104,15 +104,3 @@ def overwritten(x: Tensor, source: Tensor, dim: int, start: Size, step: Size) ->
     nearest = (offset // step).maximum(0).minimum(length - 1)
     written = along((nearest * step).eq(offset), dim, x.ndim)
     return net.where(written, net.gather(source, dim, nearest), x)
-
-
-def _from_front(index: Size, size: Size) -> Size:
-    """An index that is negative counts from the end, and its sign may vary with the sizes."""
-    return index + size * (-index).at_least(0).at_most(1)
-
-
-def _bound(start: Size | None, size: Size) -> Size:
-    """Where a slice starts: one that is out of range means the nearer end."""
-    if start is None:
-        return Size(0)
-    return _from_front(start.at_least(-MAX_VOLUME), size).at_least(0).at_most(size)

@@ -16,8 +16,9 @@ from poros_py.graph.guards import Guard
 from poros_py.graph.origin import origin_of
 from poros_py.graph.symbols import Ranges, Sizes, Symbolic, evaluate
 from poros_py.graph.torch_private import pytree
-from poros_py.graph.types import TensorType, all_nodes, named_arguments, type_of
+from poros_py.graph.types import MASK_DTYPES, TensorType, all_nodes, named_arguments, type_of
 from poros_py.network.size import Size
+from poros_py.network.slices import slice_bound
 
 aten = torch.ops.aten
 
@@ -92,7 +93,7 @@ def _index_put(call: _Call) -> Pairs:
     indexed: list[int] = []
     positions, has_mask = [], False
     for index in call.arguments["indices"]:
-        is_mask = index is not None and type_of(index).dtype in (torch.bool, torch.uint8)
+        is_mask = index is not None and type_of(index).dtype in MASK_DTYPES
         taken = len(type_of(index).shape) if is_mask else 1
         if is_mask:
             yield from zip(call.shape_of(index), shape[axis:], strict=False)
@@ -134,16 +135,12 @@ def _select_scatter(call: _Call) -> Pairs:
 
 def _slice_scatter(call: _Call) -> Pairs:
     place, dim = call.shape("self"), call.arguments["dim"]
-    length: Size = place[dim]
-    step = call.number("step")
-
-    def bound(name: str, default: Size) -> Size:
-        if call.arguments[name] is None:
-            return default
-        index = call.number(name).at_most(length).at_least(-length)
-        return index + length * (-index).at_least(0).at_most(1)
-
-    place[dim] = (bound("end", length) - bound("start", Size(0)) + step - 1).at_least(0) // step
+    length, step = place[dim], call.number("step")
+    start, end = (
+        default if call.arguments[name] is None else slice_bound(call.number(name), length)
+        for name, default in (("start", Size(0)), ("end", length))
+    )
+    place[dim] = (end - start + step - 1).at_least(0) // step
     return zip(call.shape("src"), place, strict=False)
 
 

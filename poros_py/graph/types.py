@@ -12,6 +12,7 @@ from poros_py.graph.symbols import Dim, Sizes, evaluate
 from poros_py.graph.torch_private import OpOverload, pytree, schema_of
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 @dataclass(frozen=True)
