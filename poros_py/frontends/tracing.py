@@ -32,6 +32,7 @@ from poros_py.graph.torch_private import (
     pytree,
     quiet_fake_failures,
     storage_id,
+    untrack_inputs,
 )
 from poros_py.graph.types import (
     TensorType,
@@ -76,6 +77,9 @@ class Tracer:
             raise
         except Exception as error:
             raise self._refusal(error, sizes) from error
+        finally:
+            if session.env is not None:
+                untrack_inputs(session.env)
         graph, written = self._import(program, importer)
         # PyTorch cannot trace a size of 1 as a symbol, so such a trace holds for 1 alone.
         guards = [Guard(sympy.Eq(s, 1), "a size of 1", False) for s in sizes if sizes[s] == 1]
@@ -207,6 +211,7 @@ class _Session:
         self._sizes = sizes
         self.rename: dict[sympy.Symbol, sympy.Symbol] = {}
         self.recorder: GuardRecorder | None = None
+        self.env: Any = None
         self.outputs: Layout
 
     def call_model(self, model: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
@@ -233,11 +238,11 @@ class _Session:
         for tensor, declared in zip(tensors, self._signature.inputs.values(), strict=True):
             for size, ours in zip(tensor.shape, declared.shape, strict=True):
                 if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                    env, theirs = size.node.shape_env, size.node.expr
+                    self.env, theirs = size.node.shape_env, size.node.expr
                     low, _, high = self._signature.ranges[ours]
-                    declare_symbol(env, theirs, low, self._sizes[ours], high)
+                    declare_symbol(self.env, theirs, low, self._sizes[ours], high)
                     self.rename[theirs] = ours
-                    self.recorder = self.recorder or GuardRecorder(env)
+                    self.recorder = self.recorder or GuardRecorder(self.env)
 
 
 def _emptiness_guards(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:

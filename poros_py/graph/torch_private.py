@@ -90,6 +90,18 @@ def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
 
 
+def untrack_inputs(env: Any) -> None:
+    """Ends a trace. Its inputs refer to it through C++, a cycle that Python could not collect."""
+    env.tracked_fakes = None
+
+
+def forget_shape_envs() -> None:
+    """Empties the caches on their methods, which would keep each trace's environment for good."""
+    for method in vars(ShapeEnv).values():
+        if hasattr(method, "cache_clear"):
+            method.cache_clear()
+
+
 def declare_symbol(env: Any, symbol: sympy.Symbol, low: int, hint: int, high: int) -> None:
     """Replaces PyTorch's assumption that a size is at least 2 by the size's true range."""
     env.var_to_range[symbol] = ValueRanges(low, high)

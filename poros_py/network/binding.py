@@ -73,11 +73,14 @@ LOGGER = _Logger()
 
 
 class ContextFactory:
-    """Makes an engine's execution contexts, which share the kernels that RTX compiles for them."""
+    """Makes an engine's execution contexts, which share the kernels that RTX compiles for them.
 
-    def __init__(self, engine: Any, kernels: bytes | None) -> None:
+    `cache` is one that another factory has done with. It takes the place of the saved `kernels`.
+    """
+
+    def __init__(self, engine: Any, kernels: bytes | None, cache: Any) -> None:
         self._settings: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._kernels: Any = None
+        self.cache = cache
         if IS_RTX:
             config = engine.create_runtime_config()
             config.set_execution_context_allocation_strategy(self._settings)
@@ -85,11 +88,13 @@ class ContextFactory:
             config.dynamic_shapes_kernel_specialization_strategy = (
                 trt.DynamicShapesKernelSpecializationStrategy.NONE
             )
-            self._settings, self._kernels = config, config.create_runtime_cache()
-            if kernels and not self._kernels.deserialize(kernels):
-                self._kernels.reset()  # They are for another driver.
-            LOGGER.take_errors()
-            config.set_runtime_cache(self._kernels)
+            if cache is None:
+                self.cache = config.create_runtime_cache()
+                if kernels and not self.cache.deserialize(kernels):
+                    self.cache.reset()  # They are for another driver.
+                LOGGER.take_errors()
+            config.set_runtime_cache(self.cache)
+            self._settings = config
         self._engine = engine  # Set last, so that it is released last.
 
     def create(self) -> Any:
@@ -97,4 +102,4 @@ class ContextFactory:
         return self._engine.create_execution_context(self._settings)
 
     def kernels(self) -> bytes:
-        return b"" if self._kernels is None else bytes(self._kernels.serialize() or b"")
+        return b"" if self.cache is None else bytes(self.cache.serialize() or b"")

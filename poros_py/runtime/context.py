@@ -35,9 +35,9 @@ def _fail(kind: type[PorosError], message: str) -> NoReturn:
 
 
 class LoadedPlan:
-    """Needs its device to be the current one. `kernels` are those that an earlier load compiled."""
+    """Needs its device to be the current one. `kernels` and `cache` are from an earlier load."""
 
-    def __init__(self, plan: Plan, device: torch.device, kernels: bytes | None) -> None:
+    def __init__(self, plan: Plan, device: torch.device, kernels: bytes | None, cache: Any) -> None:
         self.plan = plan
         with _LOADING:
             LOGGER.take_errors()
@@ -46,7 +46,7 @@ class LoadedPlan:
             gpu = torch.cuda.get_device_name(device)
             message = f"TensorRT {trt.__version__} cannot load an engine on {gpu}"
             _fail(UnloadablePlan, message + " ({}); run `poros doctor`")
-        self.contexts = ContextFactory(self.engine, kernels)
+        self.contexts = ContextFactory(self.engine, kernels, cache)
         self.input_dtypes, self.output_dtypes = (
             [TORCH_DTYPES[self.engine.get_tensor_dtype(name)] for name in names]
             for names in (plan.inputs, plan.outputs)

@@ -79,10 +79,11 @@ class Engine:
     def _load(self, plan: Plan, site: Site) -> None:
         self.plan = plan
         if self._device.type == "cuda":
-            known = site.store.get(self.keys.kernels) if self.keys else None
-            self.gpu = GpuEngine(plan, site.workspace, known, site.cuda_graphs)
-            if self.keys and len(kernels := self.gpu.kernels()) != len(known or b""):
-                site.store.put(self.keys.kernels, kernels)
+            key = self.keys.kernels if self.keys else None
+            known = site.store.get(key) if key else None
+            self.gpu = GpuEngine(plan, site.workspace, key, known, site.cuda_graphs)
+            if key:
+                site.store.put(key, self.gpu.new_kernels)
 
     def artifacts(self) -> dict[str, bytes]:
         """Its plan and its kernels, by their keys."""

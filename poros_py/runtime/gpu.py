@@ -14,6 +14,8 @@ from poros_py.graph.torch_private import current_stream_handle
 from poros_py.network.plan import Plan
 from poros_py.runtime.context import Context, LoadedPlan, Shapes
 from poros_py.runtime.cuda import CudaError
+from poros_py.runtime.heap import return_free_pages
+from poros_py.runtime.spares import LoadedKernels, spare_after, take_spare
 from poros_py.runtime.workspace import Replay, Workspace
 
 MAX_REPLAYS = 8
@@ -31,10 +33,16 @@ class GpuEngine:
     """Replays CUDA graphs for the usual shape and the most frequent ones, and enqueues the rest.
 
     TensorRT ties a graph to its context's shapes, so each graph has a context of its own.
+    `kernels` are what an earlier load compiled, and `key` is what they were found by.
     """
 
     def __init__(
-        self, plan: Plan, workspace: Workspace, kernels: bytes | None, replays: bool
+        self,
+        plan: Plan,
+        workspace: Workspace,
+        key: str | None,
+        kernels: bytes | None,
+        replays: bool,
     ) -> None:
         self._plan = plan
         self._workspace = workspace
@@ -45,13 +53,25 @@ class GpuEngine:
         self._calls: Counter[Shapes] = Counter()
         self._threads: set[int] = set()
         self._general: Context | None = None
+        self.new_kernels = b""
+        """All of its kernels, if loading had to compile any."""
+        self._kernels = held = take_spare((key, workspace.device)) if kernels else LoadedKernels()
         with self._turn() as stream:
-            self._loaded = LoadedPlan(plan, workspace.device, kernels)
+            self._loaded = LoadedPlan(plan, workspace.device, kernels, held.cache)
+            contexts = self._loaded.contexts
+            if held.is_due_for_check:
+                held.saved_bytes = len(contexts.kernels() if held.loans else kernels or b"")
             self._general = Context(self._loaded)
             if replays:
                 self._record(plan.usual, stream)
             if plan.is_ranged and self._general is None:
                 self._general = Context(self._loaded)
+            if held.is_due_for_check and len(now := contexts.kernels()) != held.saved_bytes:
+                self.new_kernels = now
+        # A cache that had to compile is too large to keep: it holds the compiler's state.
+        if kernels and not self.new_kernels:
+            held.cache = contexts.cache
+            spare_after(self._loaded, (key, workspace.device), held)
 
     def kernels(self) -> bytes:
         """What TensorRT-RTX has compiled for this engine so far."""
@@ -113,7 +133,9 @@ class GpuEngine:
             self._workspace.wait()
             if self._general.changes_of_shape >= MAX_CHANGES_OF_SHAPE:
                 self._general = Context(self._loaded)
+                return_free_pages()
             self._general.set_shapes(shapes)
+            self._kernels.meet(shapes)
         return self._general
 
     def _lent(self, shapes: Shapes) -> Context:

@@ -1,10 +1,18 @@
-"""Returns the heap's free pages to the system."""
+"""Returns the host memory that a compile or a context has done with."""
 
 import ctypes
 import platform
 
+from poros_py.graph.torch_private import forget_shape_envs
 
-def trim_heap() -> None:
-    """glibc would keep what TensorRT's compilers have freed, and more with each compile."""
+
+def return_free_pages() -> None:
+    """glibc would keep what TensorRT has freed, in a separate arena for each thread."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def trim_heap() -> None:
+    """After a compile. PyTorch would keep each trace's sizes."""
+    forget_shape_envs()
+    return_free_pages()
