@@ -20,14 +20,14 @@ def precision_cost(name, batch, precision):
     return (yield from _timed(model, inputs[0], inputs, model, precision=precision))
 
 
-def range_cost(name, batch, is_ranged):
+def range_cost(name, batch, is_dynamic):
     model, inputs = make_model(name), [make_inputs(name, batch) for _ in range(4)]
     low, high = (
         ((1, 1), (32, 2 * TOKENS)) if "BERT" in name else ((1, 3, 160, 160), (32, 3, 320, 320))
     )
     names = {0: "batch", 1: "length"} if "BERT" in name else {}
     ranges = tuple(poros.Input(min=low, max=high, example=x, names=names) for x in inputs[0])
-    return (yield from _timed(model, ranges if is_ranged else inputs[0], inputs, model))
+    return (yield from _timed(model, ranges if is_dynamic else inputs[0], inputs, model))
 
 
 def ocr(name, precision):
@@ -72,7 +72,7 @@ def measure(only, limit):
             f"{name}, 32, {each}": (precision_cost, (name, 32, each)) for each in ("fp32", "tf32")
         }
         for batch in (1, 32):
-            kinds = {"static": False, "ranged": True}
+            kinds = {"static": False, "dynamic": True}
             jobs |= {f"{name}, {batch}, {k}": (range_cost, (name, batch, kinds[k])) for k in kinds}
     jobs |= {f"PP-OCR {name}, fp16": (ocr, (name, "fp16")) for name in OCR_SHAPES}
     with tempfile.TemporaryDirectory() as caches:

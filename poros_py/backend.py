@@ -98,10 +98,10 @@ class _Graph:
 
     def _compile(self, args: Sequence[Any]) -> "_Compiled":
         frozen = {i for i in self._frozen if not args[i].is_inference()}
-        ranged = _Compiled(self._graph, self._examples, args, frozen, is_ranged=True)
-        attempts = [ranged]
-        if ranged.ranges:  # Dynamo's guards may hold for only some of the sizes in a range.
-            attempts.append(_Compiled(self._graph, self._examples, args, frozen, is_ranged=False))
+        dynamic = _Compiled(self._graph, self._examples, args, frozen, is_dynamic=True)
+        attempts = [dynamic]
+        if dynamic.ranges:  # Dynamo's guards may hold for only some of the sizes in a range.
+            attempts.append(_Compiled(self._graph, self._examples, args, frozen, is_dynamic=False))
         for attempt in attempts:
             try:
                 attempt.compile(args, self._settings)
@@ -113,7 +113,7 @@ class _Graph:
             self._frozen = set()  # As inputs, the model's own buffers get the writes.
             return self._compile(args)
         _give_up(failure, self._settings)
-        return ranged
+        return dynamic
 
 
 class _Compiled(torch.nn.Module):
@@ -125,7 +125,7 @@ class _Compiled(torch.nn.Module):
         examples: Sequence[Any],
         args: Sequence[Any],
         frozen: set[int],
-        is_ranged: bool,
+        is_dynamic: bool,
     ) -> None:
         super().__init__()
         self.model: Callable[..., Any] | None = None
@@ -139,7 +139,7 @@ class _Compiled(torch.nn.Module):
         self._shapes = {index: tuple(args[index].shape) for index in self.passed}
         self.ranges: dict[tuple[int, int], tuple[str, int, int]] = {
             (index, axis): _range_of(size, self._shapes[index][axis])
-            for index in (self.passed if is_ranged else ())
+            for index in (self.passed if is_dynamic else ())
             for axis, size in enumerate(examples[index].shape)
             if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
         }

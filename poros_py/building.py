@@ -13,13 +13,13 @@ from poros_py.assembly.assembler import Assembler, Assembly, Overrides, explaine
 from poros_py.assembly.recipe import Recipe
 from poros_py.assembly.shortcut import Shortcut, assembly_by, lowering_key, shortcut_of
 from poros_py.assembly.tuning import seconds_per_call, tuned
+from poros_py.capture.state import preserved
 from poros_py.errors import PorosError
-from poros_py.frontends.request import Request
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.frontends.source import Source
-from poros_py.frontends.state import preserved
 from poros_py.graph.inputs import Input
 from poros_py.graph.symbols import corner
-from poros_py.lowering.selection import ASKED_FOR
+from poros_py.lowering.legalizer import ASKED_FOR
 from poros_py.network.registry import load_entry_points
 from poros_py.report import Report
 from poros_py.runtime.dispatch import Dispatcher
@@ -106,10 +106,10 @@ class Build:
             ]
         return report
 
-    def tune(self, request: Request) -> None:
+    def tune(self, request: CompileInputs) -> None:
         for index, assembler in enumerate(self.assemblers):
-            usual, served = corner(assembler.variant.ranges, "opt"), sizes_to_try(assembler.variant)
-            sizes = usual if usual in served else served[-1]
+            opt, served = corner(assembler.variant.ranges, "opt"), sizes_to_try(assembler.variant)
+            sizes = opt if opt in served else served[-1]
             samples = sample_inputs(request.signature, request.given, sizes)
             inputs = [sample.to(self.options.device, copy=True) for sample in samples]
             seconds = functools.partial(self._seconds, inputs, sizes)
@@ -120,8 +120,8 @@ class Build:
         with preserved(torch.nn.Module(), self.states.values()):
             return seconds_per_call(lambda: assembly.route(inputs, sizes, device), device)
 
-    def verify(self, request: Request, tolerances: Mapping[str, Tolerance]) -> None:
-        """Mends what differs from the request's source, or raises."""
+    def verify(self, request: CompileInputs, tolerances: Mapping[str, Tolerance]) -> None:
+        """Repairs what differs from the request's source, or raises."""
         self._verify(lambda assembler: trials_for(request, assembler.variant), tolerances)
 
     def _verify(
@@ -167,7 +167,7 @@ class Build:
             for shape in [type.shape_at(corner(recipe.signature.ranges, "min"))]
         ]
         variant = dataclasses.replace(assembler.variant, written=tuple(states.values()))
-        return trials_for(Request(source, recipe.signature, given, device), variant)
+        return trials_for(CompileInputs(source, recipe.signature, given, device), variant)
 
 
 def _refuse_fallbacks(assemblies: Iterable[Assembly]) -> None:

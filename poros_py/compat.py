@@ -15,7 +15,7 @@ from poros_py import compiled
 from poros_py.compiled import CompiledModel
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends.request import Request
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import pytree
 from poros_py.options import Options, executor_device, op_names
@@ -55,9 +55,9 @@ def compile(
     if not isinstance(sets, list) or not sets:
         raise PorosError("prewarm_inputs is no list of inputs; give a list of tuples of tensors")
     sets = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in sets]
-    inputs = _ranged(sets) if given.is_dynamic else _fixed(sets)
+    inputs = _dynamic(sets) if given.is_dynamic else _fixed(sets)
     with _talking(given.debug):
-        request = Request.of(_scripted(module, sets[0], given.preprocess_mode), inputs, None)
+        request = CompileInputs.of(_scripted(module, sets[0], given.preprocess_mode), inputs, None)
         executor, gpu = _executor(given)
         settings = Options(
             "fp16" if given.use_fp16 else "tf32" if given.use_nvidia_tf32 else None,
@@ -139,19 +139,19 @@ def _fixed(sets: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
     return sets[0]
 
 
-def _ranged(sets: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+def _dynamic(sets: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
     if len(sets) != 3 or len({str(pytree.tree_structure(each)) for each in sets}) > 1:
         raise PorosError("is_dynamic needs three like sets of prewarm_inputs: max, min and opt")
 
-    def spanning(high: Any, low: Any, usual: Any) -> Any:
-        if not isinstance(usual, torch.Tensor):
-            if not high == low == usual:
+    def spanning(high: Any, low: Any, opt: Any) -> Any:
+        if not isinstance(opt, torch.Tensor):
+            if not high == low == opt:
                 raise PorosError(f"an input varies from {low!r} to {high!r}; pass it as a tensor")
-            return usual
-        sizes = list(zip(low.shape, usual.shape, high.shape, strict=False))
+            return opt
+        sizes = list(zip(low.shape, opt.shape, high.shape, strict=False))
         if any(not a <= b <= c for a, b, c in sizes):
             raise PorosError(f"prewarm_inputs has sizes {sizes}; order its sets max, min, opt")
-        return Input(min=low.shape, max=high.shape, example=usual)
+        return Input(min=low.shape, max=high.shape, example=opt)
 
     return tuple(pytree.tree_map(spanning, *sets))
 

@@ -9,11 +9,11 @@ import torch
 from poros_py.assembly.assembler import Overrides
 from poros_py.assembly.recipe import Recipe
 from poros_py.building import Build
+from poros_py.capture.tracing import Tracer
+from poros_py.capture.variants import capture
 from poros_py.compiled import CompiledModel
 from poros_py.errors import PorosError
-from poros_py.frontends.capture import capture
-from poros_py.frontends.request import Request
-from poros_py.frontends.tracing import Tracer
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import on_host
 from poros_py.network.registry import load_entry_points
 from poros_py.options import Options, checked_precision, executor_device, op_names
@@ -51,13 +51,13 @@ def compile(
         fallback: Whether PyTorch may run what does not convert; if not, that is an error.
         torch_ops: Ops to keep in PyTorch.
         executor: "gpu", "simulator", or "auto" for the GPU where there is one.
-        verify: Whether to compare with the source at the smallest, usual and largest shapes.
+        verify: Whether to compare with the source at the min, opt and max shapes.
         device: The GPU to run on. The default is the model's or its inputs', else the current one.
         tune: Whether to time the model without each rewrite for speed, and keep the fastest.
         cuda_graphs: Whether engines replay CUDA graphs.
         cache: Whether plans and kernels are kept on disk for the next time.
     """
-    request = Request.of(model, inputs, kwargs)
+    request = CompileInputs.of(model, inputs, kwargs)
     options = Options(
         checked_precision(precision),
         fallback,
@@ -75,7 +75,7 @@ def compile(
 class Compilation:
     """The stages' results, for the tools that look inside."""
 
-    def __init__(self, request: Request, options: Options) -> None:
+    def __init__(self, request: CompileInputs, options: Options) -> None:
         if options.tune and options.executor != "gpu":
             raise PorosError("tuning times real engines, so it needs a GPU; leave it out")
         load_entry_points()

@@ -2,7 +2,7 @@
 
 
 class PorosError(Exception):
-    """The base of every error raised on purpose. Its message names the cause and the mend."""
+    """The base of every error raised on purpose. Its message names the cause and the fix."""
 
 
 class Unsupported(PorosError):

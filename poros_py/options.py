@@ -15,8 +15,8 @@ from poros_py.network.plan import Settings
 from poros_py.runtime.cache import DiskCache
 from poros_py.runtime.device import usable_gpu
 from poros_py.runtime.engine import Site
+from poros_py.runtime.execution_pool import ExecutionPool
 from poros_py.runtime.store import Store
-from poros_py.runtime.workspace import Workspace
 
 PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
 EXECUTORS = ("auto", "gpu", "simulator")
@@ -37,14 +37,14 @@ class Options:
     tune: bool = False
     workspace_bytes: int | None = None
     min_ops: int | None = None
-    """The fewest that an engine may have, in place of the usual rule."""
+    """The fewest that an engine may have, in place of the default rule."""
     describes_layers: bool = False
 
     def site(self) -> Site:
         store = Store(DiskCache.configured() if self.cache else None)
         settings = Settings(self.workspace_bytes, self.describes_layers)
         return Site(
-            Workspace(self.device), store, settings, self.cuda_graphs, self.keep_simulations
+            ExecutionPool(self.device), store, settings, self.cuda_graphs, self.keep_simulations
         )
 
     @property

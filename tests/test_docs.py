@@ -13,7 +13,7 @@ import torch
 from typer.testing import CliRunner
 
 from benchmarks import page
-from graphs.paddle.samples import ranged
+from graphs.paddle.samples import dynamic_input
 from poros_py.backend import backend
 from poros_py.cli import app
 from poros_py.testing.paddle import PaddleCase, record
@@ -43,7 +43,7 @@ COMMANDS = [x for path in PAGES for block in blocks("sh", path) for x in block.s
 def _in_a_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    images = ranged((1, 1, 2), 3, (4, 6, 8), (4, 6, 8))
+    images = dynamic_input((1, 1, 2), 3, (4, 6, 8), (4, 6, 8))
     saved = record(PaddleCase("docs", lambda paddle, x: paddle.nn.functional.relu(x), (images,)))
     Path("detector").mkdir()
     shutil.copy(saved.model, "detector/inference.json")

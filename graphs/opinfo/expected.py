@@ -23,4 +23,4 @@ _GROUPS = {
 }
 EXPECTED = {entry: outcome for outcome, entries in _GROUPS.items() for entry in entries.split()}
 if torch.__version__ >= "2.14":
-    del EXPECTED["combinations"]  # Its export was mended.
+    del EXPECTED["combinations"]  # Its export was repaired.

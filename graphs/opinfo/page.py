@@ -34,7 +34,7 @@ def render(files):
     runs = defaultdict(dict)
     for file in files:
         for outcome in map(json.loads, Path(file).read_text("utf-8").splitlines()):
-            shapes = "ranged" if outcome["dynamic"] else "fixed"
+            shapes = "dynamic" if outcome["dynamic"] else "fixed"
             runs[outcome["executor"], outcome["dtype"], shapes][outcome["entry"]] = outcome
     sections = (_INTRODUCTION, _counts(runs), _converting(runs), _others(runs), _peers())
     return "\n\n".join(sections) + "\n"
@@ -82,7 +82,7 @@ def _others(runs):
 def _named(entry, runs):
     if ("float32", "fixed") in runs:
         return f"`{entry}`"
-    where = {dtype if (dtype, "fixed") in runs else "ranged" for dtype, _ in runs}
+    where = {dtype if (dtype, "fixed") in runs else "dynamic" for dtype, _ in runs}
     return f"`{entry}` ({', '.join(sorted(where))})"
 
 

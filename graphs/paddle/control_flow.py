@@ -2,10 +2,10 @@
 
 import torch
 
-from graphs.paddle.samples import Catalogue, normal, ranged, weight
+from graphs.paddle.samples import Catalogue, dynamic_input, normal, weight
 
 CASES = Catalogue("flow")
-ROWS = ranged((1, 2, 5), 4)
+ROWS = dynamic_input((1, 2, 5), 4)
 
 
 @CASES.case(ROWS)

@@ -1,6 +1,6 @@
 """The 19 convolutions of Paddle's own TensorRT tests, under their names there."""
 
-from graphs.paddle.samples import Catalogue, ranged, weight
+from graphs.paddle.samples import Catalogue, dynamic_input, weight
 
 CASES = Catalogue("conv")
 SHAPES = {}
@@ -11,7 +11,7 @@ def layer(name, kind, channels, usual_batch, output, **settings):
     def build(paddle, x):
         return getattr(paddle.nn, kind)(channels, channels, 3, **settings)(x)
 
-    image = ranged((1, usual_batch, 10), channels, *[8] * len(output))
+    image = dynamic_input((1, usual_batch, 10), channels, *[8] * len(output))
     SHAPES[CASES.add(name, build, image).name] = (channels, *output)
 
 
@@ -21,7 +21,7 @@ def transposed(name, output, stride, padding, algorithm, output_padding=(), outp
         w = weight(paddle, 3, 6, 3, 3)
         return paddle._C_ops.conv2d_transpose(x, w, *settings, 1, [1, 1], "NCHW")
 
-    SHAPES[CASES.add(name, build, ranged((1, 2, 4), 3, 5, 5)).name] = (6, *output)
+    SHAPES[CASES.add(name, build, dynamic_input((1, 2, 4), 3, 5, 5)).name] = (6, *output)
 
 
 WIDE = {"groups": 2, "stride": (1, 2)}
@@ -52,7 +52,7 @@ layer("FusedConv2dAddAct", "Conv2D", 3, 2, (6, 6))
 AS_MEANT = Catalogue("conv")
 
 
-@AS_MEANT.case(ranged((1, 3, 10), 2, 8, 8))
+@AS_MEANT.case(dynamic_input((1, 3, 10), 2, 8, 8))
 def depthwise_transposes_with_their_arguments(paddle, x):
     return {
         "same": paddle.nn.Conv2DTranspose(2, 2, 3, padding="SAME", dilation=2, **WIDE)(x),

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from graphs.paddle.legacy import raw_op
-from graphs.paddle.samples import normal, ranged
+from graphs.paddle.samples import dynamic_input, normal
 from graphs.paddle.windows import resize
 from poros_py.testing.paddle import PaddleCase
 
@@ -193,7 +193,7 @@ def squeeze_with_no_axes(paddle, x):
     return paddle.squeeze(x, [])
 
 
-@differs(ranged((1, 2, 4), 3), shape=(4, 3))
+@differs(dynamic_input((1, 2, 4), 3), shape=(4, 3))
 def squeeze_of_a_dynamic_axis(paddle, x):
     return paddle.squeeze(x, [0])
 

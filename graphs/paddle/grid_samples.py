@@ -2,11 +2,11 @@
 
 from itertools import product
 
-from graphs.paddle.samples import Catalogue, ranged
+from graphs.paddle.samples import Catalogue, dynamic_input
 
 CASES = Catalogue("grid")
 MODES = ("bilinear", "nearest")
-IMAGE, GRID = ranged(1, 3, (32, 32, 64), (32, 32, 64)), ranged(1, 3, (3, 3, 6), 2)
+IMAGE, GRID = dynamic_input(1, 3, (32, 32, 64), (32, 32, 64)), dynamic_input(1, 3, (3, 3, 6), 2)
 
 
 def aligned(mode, padding):
@@ -28,5 +28,12 @@ def every_setting(paddle, x, grid):
 
 # A third of the coordinates of a normal grid lie outside [-1, 1].
 BEYOND = Catalogue("grid")
-BEYOND.add("4-D", every_setting, ranged(2, 3, (4, 8, 12), (5, 7, 9)), ranged(2, 5, (3, 4, 6), 2))
-BEYOND.add("5-D", every_setting, ranged(1, 2, 4, (4, 5, 8), 6), ranged(1, 3, 3, (2, 3, 6), 3))
+BEYOND.add(
+    "4-D",
+    every_setting,
+    dynamic_input(2, 3, (4, 8, 12), (5, 7, 9)),
+    dynamic_input(2, 5, (3, 4, 6), 2),
+)
+BEYOND.add(
+    "5-D", every_setting, dynamic_input(1, 2, 4, (4, 5, 8), 6), dynamic_input(1, 3, 3, (2, 3, 6), 3)
+)

@@ -2,7 +2,7 @@
 
 import torch
 
-from graphs.paddle.samples import Catalogue, ranged, weight
+from graphs.paddle.samples import Catalogue, dynamic_input, weight
 
 CASES = Catalogue("legacy", is_legacy=True)
 BATCH = (2, 3, 4)
@@ -17,7 +17,7 @@ def raw_op(paddle, op, inputs, results=("Out",), **attributes):
     return outputs[results[0]] if len(results) == 1 else list(outputs.values())
 
 
-@CASES.case(ranged(BATCH, 4, (2, 3, 5), (4, 6, 7)))
+@CASES.case(dynamic_input(BATCH, 4, (2, 3, 5), (4, 6, 7)))
 def translated(paddle, x):
     F, shape = paddle.nn.functional, paddle.shape(x)
     halved = raw_op(paddle, "elementwise_div", {"X": shape[3], "Y": paddle.full([], 2, "int32")})
@@ -49,12 +49,14 @@ def translated(paddle, x):
     }
 
 
-@CASES.case(ranged(BATCH, 4, dtype=torch.int32), torch.tensor([2, -2, 3, -7], dtype=torch.int32))
+@CASES.case(
+    dynamic_input(BATCH, 4, dtype=torch.int32), torch.tensor([2, -2, 3, -7], dtype=torch.int32)
+)
 def integer_division(paddle, x, y):
     return raw_op(paddle, "elementwise_div", {"X": x, "Y": y})
 
 
-@CASES.case(ranged(BATCH, 4))
+@CASES.case(dynamic_input(BATCH, 4))
 def loop(paddle, x):
     nn = paddle.static.nn
     start = [paddle.full([1], 0, "int64"), paddle.assign(x)]

@@ -2,13 +2,13 @@
 
 import torch
 
-from graphs.paddle.samples import Catalogue, integers, normal, ranged, weight
+from graphs.paddle.samples import Catalogue, dynamic_input, integers, normal, weight
 
 CASES = Catalogue("rules")
 BATCH = (1, 2, 5)
 
 
-@CASES.case(ranged(BATCH, (2, 3, 7)))
+@CASES.case(dynamic_input(BATCH, (2, 3, 7)))
 def creation(paddle, x):
     ops, place = paddle._C_ops, paddle.CPUPlace()
     rows, columns = paddle.shape(x)[0], paddle.shape(x)[1]
@@ -33,7 +33,7 @@ def creation(paddle, x):
     }
 
 
-@CASES.case(ranged(BATCH, 4, (3, 4, 7), (2, 6, 9)))
+@CASES.case(dynamic_input(BATCH, 4, (3, 4, 7), (2, 6, 9)))
 def shape_arithmetic(paddle, x):
     """Every shape here must fold, or the graph would get sizes that depend on data."""
     shape = paddle.shape(x)
@@ -69,7 +69,7 @@ def shape_arithmetic(paddle, x):
     }
 
 
-@CASES.case(ranged(BATCH, 4, 1, (2, 3, 6)))
+@CASES.case(dynamic_input(BATCH, 4, 1, (2, 3, 6)))
 def rearranging(paddle, x):
     first, rest, last = paddle.split(x, [1, -1, 1], 1)
     rows, columns = paddle.meshgrid(x[0, :, 0, 0], x[0, 0, 0])
@@ -100,7 +100,7 @@ def rearranging(paddle, x):
     }
 
 
-@CASES.case(normal(4, 8, 4, 6), ranged(BATCH, 2, 3, (3, 4, 6), 4))
+@CASES.case(normal(4, 8, 4, 6), dynamic_input(BATCH, 2, 3, (3, 4, 6), 4))
 def images(paddle, x, volume):
     F, ops = paddle.nn.functional, paddle._C_ops
     last = x.transpose([0, 2, 3, 1])
@@ -123,7 +123,7 @@ def images(paddle, x, volume):
     }
 
 
-@CASES.case(ranged(BATCH, 5, (4, 6, 9)), torch.tensor(-2))
+@CASES.case(dynamic_input(BATCH, 5, (4, 6, 9)), torch.tensor(-2))
 def slices(paddle, x, position):
     width = paddle.shape(x)[2]
     return {
@@ -139,7 +139,7 @@ def slices(paddle, x, position):
     }
 
 
-@CASES.case(ranged((2, 3, 5), 5, (5, 6, 9)), torch.tensor(-2))
+@CASES.case(dynamic_input((2, 3, 5), 5, (5, 6, 9)), torch.tensor(-2))
 def writes(paddle, x, position):
     def written(index, value):
         return paddle.static.setitem(paddle.assign(x), index, value)
@@ -160,7 +160,7 @@ def writes(paddle, x, position):
     }
 
 
-@CASES.case(ranged((3, 4, 6), 5, 3), torch.tensor([2, 0, -1, 2]), integers(0, 3, 2, 2, 2))
+@CASES.case(dynamic_input((3, 4, 6), 5, 3), torch.tensor([2, 0, -1, 2]), integers(0, 3, 2, 2, 2))
 def gathers(paddle, x, index, pairs):
     F, ops = paddle.nn.functional, paddle._C_ops
     table, ids = weight(paddle, 3, 4), pairs.cast("int32")
@@ -179,7 +179,9 @@ def gathers(paddle, x, index, pairs):
     }
 
 
-@CASES.case(ranged((3, 4, 6), 5), torch.tensor([2, 0, 1]), torch.tensor([2, 0, 2]), normal(3, 5))
+@CASES.case(
+    dynamic_input((3, 4, 6), 5), torch.tensor([2, 0, 1]), torch.tensor([2, 0, 2]), normal(3, 5)
+)
 def scatters(paddle, x, distinct, repeated, rows):
     return {
         "index_put": paddle.index_put(x, (distinct, repeated - 3), rows[:, 0]),
@@ -198,7 +200,7 @@ def accumulating(paddle, x, repeated, rows):
     }
 
 
-@CASES.case(ranged(BATCH, 6), torch.tensor([3, -1]))
+@CASES.case(dynamic_input(BATCH, 6), torch.tensor([3, -1]))
 def sized_by_data(paddle, x, sizes):
     return {
         "nonzero": paddle.nonzero(x > 0),

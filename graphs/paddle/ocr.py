@@ -5,19 +5,19 @@ import shutil
 import torch
 
 from examples import ocr
-from graphs.paddle.samples import ranged
+from graphs.paddle.samples import dynamic_input
 from poros_py.frontends.paddle.legacy import convert
 from poros_py.frontends.paddle.params import read_weights, write_weights
 from poros_py.frontends.paddle.reader import read_program
 from poros_py.testing.paddle import Run, load_recording, recorded, run_model, save_runs
 
 MODELS = {
-    "det": (ocr.DETECTOR, ranged((1, 1, 2), 3, (64, 160, 192), (64, 448, 512))),
-    "rec": (ocr.RECOGNISER, ranged((1, 1, 2), 3, 48, (48, 320, 392))),
+    "det": (ocr.DETECTOR, dynamic_input((1, 1, 2), 3, (64, 160, 192), (64, 448, 512))),
+    "rec": (ocr.RECOGNISER, dynamic_input((1, 1, 2), 3, 48, (48, 320, 392))),
     "cls": (
         "models/ch_ppocr_mobile_v2_cls_infer/inference.pdmodel",
         # At a height of 32 its last pooling overhangs, which takes a second engine.
-        ranged((1, 2, 4), 3, (40, 48, 64), (96, 192, 256)),
+        dynamic_input((1, 2, 4), 3, (40, 48, 64), (96, 192, 256)),
     ),
 }
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from graphs.paddle.samples import Catalogue, integers, normal, ranged, weight
+from graphs.paddle.samples import Catalogue, dynamic_input, integers, normal, weight
 
 CASES = Catalogue("rules")
 BATCH = (1, 2, 5)
-ROWS = ranged(BATCH, 6, names={0: "batch"})
+ROWS = dynamic_input(BATCH, 6, names={0: "batch"})
 
 
 def each(names, apply):
@@ -41,7 +41,7 @@ def unary(paddle, x):
     }
 
 
-@CASES.case(ranged(BATCH, 3, 4, 4))
+@CASES.case(dynamic_input(BATCH, 3, 4, 4))
 def activations(paddle, x):
     F, ops = paddle.nn.functional, paddle._C_ops
     x = x * 4
@@ -100,7 +100,7 @@ def binary(paddle, x, y):
     }
 
 
-@CASES.case(ranged(BATCH, 6, dtype=torch.int32), torch.tensor([2, -2, 3, -3, 7, 1]).int())
+@CASES.case(dynamic_input(BATCH, 6, dtype=torch.int32), torch.tensor([2, -2, 3, -3, 7, 1]).int())
 def integer(paddle, x, y):
     ops = paddle._C_ops
     return {
@@ -154,7 +154,7 @@ def in_place(paddle, x):
     }
 
 
-@CASES.case(ranged(BATCH, 4, (2, 3, 6)))
+@CASES.case(dynamic_input(BATCH, 4, (2, 3, 6)))
 def reductions(paddle, x):
     ops = paddle._C_ops
     outputs = {}
@@ -177,7 +177,7 @@ def reductions(paddle, x):
     }
 
 
-@CASES.case(ranged(BATCH, 4, 5))
+@CASES.case(dynamic_input(BATCH, 4, 5))
 def ordering(paddle, x):
     top, where = paddle.topk(x, 2)
     bottom, whence = paddle.topk(x, 3, axis=1, largest=False)
@@ -196,7 +196,7 @@ def ordering(paddle, x):
     }
 
 
-@CASES.case(ranged(BATCH, 3, 4))
+@CASES.case(dynamic_input(BATCH, 3, 4))
 def products(paddle, x):
     matrix, vector, bias = weight(paddle, 4, 5), weight(paddle, 4), weight(paddle, 5)
     return {

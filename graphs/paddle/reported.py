@@ -1,10 +1,10 @@
 """Small models after public bug reports against Paddle's TensorRT path."""
 
-from graphs.paddle.samples import Catalogue, normal, ranged
+from graphs.paddle.samples import Catalogue, dynamic_input, normal
 from graphs.paddle.windows import resize
 
 CASES = Catalogue("reported")
-ROWS = ranged((1, 2, 4), 3)
+ROWS = dynamic_input((1, 2, 4), 3)
 
 
 @CASES.case(ROWS, ROWS)

@@ -15,7 +15,7 @@ def integers(low, high, *shape, dtype=torch.int64, seed=0):
     return torch.randint(low, high, shape, dtype=dtype, generator=generator)
 
 
-def ranged(*sizes, dtype=torch.float32, names=None):
+def dynamic_input(*sizes, dtype=torch.float32, names=None):
     """Each size is a number, or its (min, opt, max)."""
     triples = [(size,) * 3 if isinstance(size, int) else size for size in sizes]
     low, usual, high = zip(*triples, strict=True)

@@ -2,12 +2,12 @@
 
 import torch
 
-from graphs.paddle.samples import Catalogue, normal, ranged, weight
+from graphs.paddle.samples import Catalogue, dynamic_input, normal, weight
 
 CASES = Catalogue("rules")
 BATCH = (1, 2, 3)
-IMAGE = ranged(BATCH, 4, (6, 8, 11), (6, 7, 12))
-VOLUME = ranged(BATCH, 2, 4, (4, 5, 7), 5)
+IMAGE = dynamic_input(BATCH, 4, (6, 8, 11), (6, 7, 12))
+VOLUME = dynamic_input(BATCH, 2, 4, (4, 5, 7), 5)
 
 
 def resize(paddle, x, method, size=(), scale=(), corners=False, mode=0, layout="NCHW"):
@@ -73,7 +73,7 @@ def pooling(paddle, x, volume):
     }
 
 
-@CASES.case(ranged(BATCH, 2, 7, 5), ranged(BATCH, 2, 4, 5, 3))
+@CASES.case(dynamic_input(BATCH, 2, 7, 5), dynamic_input(BATCH, 2, 4, 5, 3))
 def adaptive_pooling(paddle, x, volume):
     F = paddle.nn.functional
     return {
@@ -84,7 +84,7 @@ def adaptive_pooling(paddle, x, volume):
     }
 
 
-@CASES.case(ranged(BATCH, 2, 7, 5))
+@CASES.case(dynamic_input(BATCH, 2, 7, 5))
 def pooling_indices(paddle, x):
     F = paddle.nn.functional
     values, indices = F.max_pool2d(x, 3, 2, 1, return_mask=True)

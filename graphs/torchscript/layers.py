@@ -21,7 +21,7 @@ CONVOLUTIONS = (
         "conv2d-groups", aten.conv2d.default, image, tensor(6, 2, 3, 2), None, [2, 1], [1, 2], 2, 2
     ),
     _convolution("conv2d-same", aten.conv2d.padding, image, tensor(6, 4, 2, 4), None, 1, "same"),
-    _convolution("conv2d-ranged", aten.conv2d.default, images, tensor(6, 4, 3, 3), tensor(6), 2),
+    _convolution("conv2d-dynamic", aten.conv2d.default, images, tensor(6, 4, 3, 3), tensor(6), 2),
     _convolution(
         "conv3d", aten.conv3d.default, tensor(1, 2, 4, 5, 6), tensor(3, 2, 2, 3, 1), None, [1, 2, 3]
     ),
@@ -44,14 +44,14 @@ SLICES = (
     Case("slice-step", aten.slice.Tensor, (block, 3, 1, END, 2)),
     Case("slice-past-both-ends", aten.slice.Tensor, (block, 2, -100, 100, 3)),
     Case("slice-open", aten.slice.Tensor, (block, 0, None, 2)),
-    Case("slice-ranged-past-the-end", aten.slice.Tensor, (images, 2, 2, 8)),
+    Case("slice-dynamic-past-the-end", aten.slice.Tensor, (images, 2, 2, 8)),
 )
 
 SQUEEZES = (
     Case("squeeze-all", aten.squeeze.default, (tensor(1, 3, 1, 5),)),
     Case("squeeze-axis", aten.squeeze.dim, (tensor(1, 3, 1, 5), -2)),
     Case("squeeze-axes-not-all-of-size-one", aten.squeeze.dims, (tensor(1, 3, 1, 5), [0, 1])),
-    Case("squeeze-ranged", aten.squeeze.dim, (images, 0)),
+    Case("squeeze-dynamic", aten.squeeze.dim, (images, 0)),
 )
 
 grid = tensor(2, 5, 6, 2)

@@ -71,6 +71,6 @@ OTHERS = (
     Case("bilinear-vec-fraction", bilinear.vec, (plane, None, False, [1.5, 0.7])),
     Case("bicubic-vec", bicubic.vec, (plane, None, False, [1.5, 0.7])),
     Case("trilinear-vec-size", trilinear.vec, (volume, [4, 3, 11], False, None)),
-    Case("nearest2d-vec-ranged", nearest2d.vec, (images, None, [2.0, 1.5])),
-    Case("bilinear-vec-ranged", bilinear.vec, (images, None, False, [1.5, 2.0])),
+    Case("nearest2d-vec-dynamic", nearest2d.vec, (images, None, [2.0, 1.5])),
+    Case("bilinear-vec-dynamic", bilinear.vec, (images, None, False, [1.5, 2.0])),
 )

@@ -16,6 +16,7 @@ from poros_py.graph.placement import Place, place_of
 from poros_py.graph.types import all_nodes, copy_graph, type_of
 from poros_py.graph.variant import Variant
 from poros_py.lowering.affine import fold_affine
+from poros_py.lowering.legalizer import Legalizer
 from poros_py.lowering.partition import Part
 from poros_py.lowering.precision import apply_precision
 from poros_py.lowering.rewrites import (
@@ -25,7 +26,6 @@ from poros_py.lowering.rewrites import (
     apply_rewrites,
 )
 from poros_py.lowering.rewrites.matching import Rewriter
-from poros_py.lowering.selection import Selector
 from poros_py.network.translation import translate
 from poros_py.options import Options
 from poros_py.report import EngineSummary, Fallback
@@ -117,10 +117,10 @@ class Assembler:
         log.debug("Converting ops")
         graph, ranges = copy_graph(self.variant.graph), self.variant.ranges
         precision, skipped = self.options.precision, overrides.skipped_rewrites
-        selector = Selector(ranges, overrides.in_torch, self.options.torch_ops)
-        selector.run(graph)
+        legalizer = Legalizer(ranges, overrides.in_torch, self.options.torch_ops)
+        legalizer.run(graph)
         blocks = [node.meta["block"] for node in all_nodes(graph) if "block" in node.meta]
-        rewriter, made = Rewriter(selector, self.options.exact_float32), []
+        rewriter, made = Rewriter(legalizer, self.options.exact_float32), []
         for block in [*blocks, graph]:
             made += apply_rewrites(block, BEFORE_PRECISION, rewriter, skipped)
             fold_affine(block, precision)

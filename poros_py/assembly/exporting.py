@@ -49,7 +49,7 @@ def sole_plan(recipe: Recipe, assemblies: list[Assembly]) -> tuple[bytes, dict[s
 
 def _why_not_one_plan(assemblies: list[Assembly]) -> str | None:
     if len(assemblies) > 1:
-        return f"it takes {len(assemblies)} forms within the range of its inputs"
+        return f"it takes {len(assemblies)} graph variants within the range of its inputs"
     route, fallbacks = assemblies[0].route, assemblies[0].fallbacks
     if fallbacks:
         return f"PyTorch runs {fallbacks[0]}"

@@ -14,7 +14,7 @@ from poros_py.graph.placement import Place, place_of
 from poros_py.graph.types import type_of
 from poros_py.graph.variant import Variant
 from poros_py.lowering.partition import Part, partition
-from poros_py.lowering.precision import PRODUCTS, op_name
+from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS, op_name
 from poros_py.network.translation import inputs_of
 from poros_py.options import Options
 from poros_py.report import EngineSummary
@@ -83,7 +83,11 @@ class Scheduler:
     def _step(self, node: Node) -> Step:
         call: Any = CONTROL_FLOW.get(node.target, node.target)
         options = self._options
-        if options.executor == "gpu" and options.exact_float32 and op_name(node) in PRODUCTS:
+        if (
+            options.executor == "gpu"
+            and options.exact_float32
+            and op_name(node) in MATMULS_AND_CONVOLUTIONS
+        ):
             call = functools.partial(without_tf32, call)
         return Step(call, self._arguments(node.args), self._arguments(node.kwargs), (node.name,))
 

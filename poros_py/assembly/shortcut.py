@@ -91,6 +91,6 @@ def assembly_by(
         node.name, node.meta["type"] = name, type
     step = Step(engine, tuple(map(Value, shortcut.operands)), {}, shortcut.results)
     schedule = Schedule(shortcut.inputs, [step], tuple(map(Value, shortcut.outputs)))
-    device = site.workspace.device
+    device = site.pool.device
     route = Route(schedule, variant.outputs, variant.guards, device, (engine,), (), (), ())
     return Assembly(route, graph, overrides, [EngineSummary(*shortcut.summary)], shortcut.rewrites)

@@ -42,8 +42,8 @@ def _refuse_unknown(weights: Any, used: set[str], recipe: Recipe) -> None:
     if not isinstance(weights, Mapping):
         raise PorosError(f"the weights are a {type(weights).__name__}; give a state dict")
     if unknown := [name for name in weights if name not in used | recipe.unused_weights]:
-        mend = f"use its own names, such as {min(used)!r}" if used else "compile it again"
-        raise PorosError(f"{recipe.name} has no weights named {unknown[:5]}; {mend}")
+        fix = f"use its own names, such as {min(used)!r}" if used else "compile it again"
+        raise PorosError(f"{recipe.name} has no weights named {unknown[:5]}; {fix}")
 
 
 def _checked(given: Mapping[str, Any], expected: TensorType) -> torch.Tensor:

@@ -27,7 +27,7 @@ def check(
 ) -> None:
     """Compile a model and compare it with its source.
 
-    Exits with 1 if the results differ, even where moving an op to float32 or to PyTorch mends that.
+    Exits with 1 if the results differ, even where moving an op to float32 or to PyTorch fixes that.
     """
     with working(as_json):
         import_torch()
@@ -42,7 +42,7 @@ def check(
 @dataclass(frozen=True)
 class Verdict:
     report: Report | None
-    """None after a mismatch that verification could not mend."""
+    """None after a mismatch that verification could not fix."""
     mismatches: list[str]
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`poros doctor`: what is installed, what is wrong, and how to mend it."""
+"""`poros doctor`: what is installed, what is wrong, and how to fix it."""
 
 import dataclasses
 import importlib
@@ -44,6 +44,7 @@ class Finding:
     status: Literal["ok", "note", "fault"]
     detail: str
     mend: str = ""
+    """The fix. `--json` gives it under this name."""
 
 
 @dataclass(frozen=True)
@@ -141,16 +142,16 @@ def _gpus(torch: Any, rtx: Version | None) -> Iterator[Finding]:
 def _no_gpu(cuda: str | None) -> Finding:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if shutil.which("nvidia-smi") is None:
-        mend = "for real engines, use a machine with an NVIDIA GPU and its driver"
-        return Finding("GPU", "note", "none found, so results are simulated", mend)
+        fix = "for real engines, use a machine with an NVIDIA GPU and its driver"
+        return Finding("GPU", "note", "none found, so results are simulated", fix)
     if cuda is None:
         detail = "there is an NVIDIA driver, but this PyTorch was built without CUDA"
         return Finding("GPU", "fault", detail, "install a CUDA build, from pytorch.org")
     if visible is not None:
         detail = f"none visible with CUDA_VISIBLE_DEVICES={visible!r}, so results are simulated"
         return Finding("GPU", "note", detail, "unset it, or set it to a GPU that nvidia-smi lists")
-    mend = f"check that nvidia-smi lists a GPU, and a driver for CUDA {cuda} or later"
-    return Finding("GPU", "fault", "there is an NVIDIA driver, but PyTorch finds no GPU", mend)
+    fix = f"check that nvidia-smi lists a GPU, and a driver for CUDA {cuda} or later"
+    return Finding("GPU", "fault", "there is an NVIDIA driver, but PyTorch finds no GPU", fix)
 
 
 def _tiny_engine(torch: Any, executor: str) -> Finding:
@@ -162,17 +163,17 @@ def _tiny_engine(torch: Any, executor: str) -> Finding:
     except PorosError as error:
         return _fault("Engine", error)
     except Exception as error:
-        return Finding("Engine", "fault", _cause(error), "mend any fault above, then reinstall")
+        return Finding("Engine", "fault", _cause(error), "fix any fault above, then reinstall")
     where = "the GPU" if executor == "gpu" else "the simulator"
     error_found = f"{report.agreement[0].max_error:.0e}"
     return Finding("Engine", "ok", f"a convolution builds, and is off by {error_found} on {where}")
 
 
 def _fault(subject: str, error: PorosError) -> Finding:
-    cause, _, mend = str(error).rpartition("; ")
-    if "poros doctor" in mend:  # Which would be no help here.
-        mend = f"update the NVIDIA driver, and {_install('tensorrt-rtx')}"
-    return Finding(subject, "fault", cause or mend, cause and mend)
+    cause, _, fix = str(error).rpartition("; ")
+    if "poros doctor" in fix:  # Which would be no help here.
+        fix = f"update the NVIDIA driver, and {_install('tensorrt-rtx')}"
+    return Finding(subject, "fault", cause or fix, cause and fix)
 
 
 def _cause(error: Exception) -> str:

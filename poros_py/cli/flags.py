@@ -30,7 +30,7 @@ LayersPrecision = Annotated[
     Precision,
     typer.Option(
         case_sensitive=False,
-        help="What the layers are shown for. tf32 is fp32 less the layers that split products.",
+        help="What the layers are shown for. tf32 is fp32 less the layers that split operands.",
     ),
 ]
 Html = Annotated[

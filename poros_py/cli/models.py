@@ -20,8 +20,8 @@ import torch
 from poros_py.cli.shapes import parse_input, split_name
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.frontends.load import load_source
-from poros_py.frontends.request import Request
 from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.graph.types import dtype_name
 from poros_py.network.registry import load_entry_points
@@ -64,7 +64,7 @@ def compilation_of(
     load_entry_points()  # They may define the ops that a saved model calls.
     kept = op_names(",".join(torch_ops or ()).replace(",", " ").split())
     named = find_model(word)
-    request = Request.of(named.model, *arguments_for([named], inputs))
+    request = CompileInputs.of(named.model, *arguments_for([named], inputs))
     options = Options(
         precision and str(precision),
         not no_fallback,

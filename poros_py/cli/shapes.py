@@ -53,9 +53,9 @@ def parse_input(text: str, declared: torch.dtype | None = None) -> Input | torch
         raise PorosError(
             f"--input {text!r} has over {MAX_ELEMENTS} elements, TensorRT's limit; make it smaller"
         )
-    usual = [axis[1] if len(axis) == 3 else axis[-1] for axis in ranges]
+    opt = [axis[1] if len(axis) == 3 else axis[-1] for axis in ranges]
     try:
-        return Input(min=low, opt=usual, max=high, dtype=dtype)
+        return Input(min=low, opt=opt, max=high, dtype=dtype)
     except PorosError as error:
         raise PorosError(f"--input {text!r}: {str(error).partition(': ')[2]}") from None
 

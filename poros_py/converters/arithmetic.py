@@ -12,7 +12,7 @@ Scalar = Tensor | float
 
 
 def in_working_dtype(net: Network, *operands: Tensor) -> list[Tensor]:
-    """As PyTorch computes: in the result's dtype, or in float32 if that is a half."""
+    """As PyTorch computes: in the result's dtype, or in float32 if that is fp16 or bf16."""
     dtype = net.result.dtype
     if not dtype.is_floating_point:
         return [each.to(dtype) for each in operands]

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, as the product, softmax and product that TensorRT fuses."""
+"""Scaled dot-product attention, as the matmul, softmax and matmul that TensorRT fuses."""
 
 import math
 from typing import Any

@@ -17,7 +17,7 @@ Combination = Callable[[Tensor, Tensor], Tensor]
 
 
 def running_sum(x: Tensor, dim: int) -> Tensor:
-    """In the tensor's own dtype: widen a half first."""
+    """In the tensor's own dtype: widen fp16 or bf16 first."""
     if x.ndim == 0:
         return x
     axis = x.net.constant(x.axis(dim), torch.int32)

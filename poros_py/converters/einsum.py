@@ -1,4 +1,4 @@
-"""Einsum as matrix products, since TensorRT's own layer takes two operands and rounds to TF32."""
+"""Einsum as matmuls, since TensorRT's own layer takes two operands and rounds to TF32."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from poros_py.converters.products import matrix_product
+from poros_py.converters.matmul import matrix_product
 from poros_py.network import Network, Size, Tensor, converter
 
 aten = torch.ops.aten

@@ -24,7 +24,7 @@ _SAMPLE_MODES = (trt.SampleMode.FILL, trt.SampleMode.CLAMP, trt.SampleMode.REFLE
 def grid_sample(
     net: Network, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
 ) -> Tensor:
-    grid = grid.widened()  # A half cannot tell the elements of a large image apart.
+    grid = grid.widened()  # fp16 cannot tell the elements of a large image apart.
     if x.ndim == 4 and mode == LINEAR:
         return net.add(
             "grid_sample",

@@ -202,7 +202,7 @@ def _pooled(
 
 def _max_of_slices(net: Network, x: Tensor, axes: Sequence[Axis]) -> Tensor:
     """One fused kernel, as fast as the layer, that keeps NaN. Padding repeats the window's edge."""
-    last = x.permute([0, 2, 3, 1])  # As convolutions lay halves out.
+    last = x.permute([0, 2, 3, 1])  # As convolutions lay fp16 and bf16 out.
     shape = [x.shape[0], *(axis.windows for axis in axes), x.shape[1]]
     steps = [1, *(int(axis.stride) for axis in axes), 1]
     mode = trt.SampleMode.CLAMP if any(a.padding or a.overhang.max > 0 for a in axes) else None

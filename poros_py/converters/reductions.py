@@ -1,4 +1,4 @@
-"""Sums, moments, norms and extremes over axes. Halves are accumulated in float32."""
+"""Sums, moments, norms and extremes over axes. fp16 and bf16 are accumulated in float32."""
 
 import math
 from typing import Any

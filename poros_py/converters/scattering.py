@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from poros_py.converters.collisions import scattered
 from poros_py.converters.cumulative import running_sum
 from poros_py.converters.indexing import (
     Selection,
@@ -12,6 +11,7 @@ from poros_py.converters.indexing import (
     from_front,
     leading_part,
 )
+from poros_py.converters.scatter_duplicates import scattered
 from poros_py.graph.types import MASK_DTYPES
 from poros_py.network import Network, Size, Tensor, converter
 

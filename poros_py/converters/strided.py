@@ -2,7 +2,7 @@
 
 import torch
 
-from poros_py.converters.collisions import scattered
+from poros_py.converters.scatter_duplicates import scattered
 from poros_py.converters.slicing import overwritten
 from poros_py.network import Network, Size, Tensor, converter
 

@@ -29,13 +29,13 @@ def load_exported(program: ExportedProgram, name: str = "ExportedProgram") -> So
 
 
 def load_exported_file(path: Path) -> Source:
-    mend = "save it with torch.export.save"
+    fix = "save it with torch.export.save"
     if not zipfile.is_zipfile(path):
-        raise PorosError(f"{path} is not an exported program; {mend}")
+        raise PorosError(f"{path} is not an exported program; {fix}")
     try:
         program = torch.export.load(path)
     except Exception as error:
-        raise PorosError(f"{path} cannot be loaded ({first_line(error)}); {mend}") from error
+        raise PorosError(f"{path} cannot be loaded ({first_line(error)}); {fix}") from error
     return load_exported(program, path.name)
 
 

@@ -42,10 +42,10 @@ class Input:
     def _check_shapes(self) -> None:
         if not len(self.min) == len(self.opt) == len(self.max):
             raise PorosError(f"{self}: min, opt and max differ in rank; give each every axis")
-        for axis, (low, usual, high) in enumerate(zip(self.min, self.opt, self.max, strict=True)):
+        for axis, (low, opt, high) in enumerate(zip(self.min, self.opt, self.max, strict=True)):
             if low > high:
                 raise PorosError(f"{self}: min is above max on axis {axis}; swap them")
-            if not low <= usual <= high:
+            if not low <= opt <= high:
                 raise PorosError(f"{self}: opt must lie between min and max on axis {axis}")
             if low < 0 or low == 0 < high:
                 raise PorosError(f"{self}: axis {axis} starts at {low}; start its range at 1")

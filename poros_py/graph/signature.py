@@ -10,7 +10,7 @@ import torch
 
 from poros_py.errors import PorosError, first_line
 from poros_py.graph.inputs import Input
-from poros_py.graph.nests import outline_of
+from poros_py.graph.pytrees import outline_of
 from poros_py.graph.symbols import Dim, Range, size_symbol
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import TensorType, dtype_name
@@ -27,7 +27,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Layout:
-    """A nest of tuples, lists and dicts whose leaves are slots and constants."""
+    """A pytree of tuples, lists and dicts whose leaves are slots and constants."""
 
     tree: Any
     leaves: tuple[Any, ...]

@@ -180,7 +180,7 @@ def current_stream_handle(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def registered_nest_types() -> Mapping[Any, Any]:
+def registered_pytree_types() -> Mapping[Any, Any]:
     return dict(pytree.SUPPORTED_NODES)
 
 

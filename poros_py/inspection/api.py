@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
-from poros_py.frontends.request import Request
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.guards import all_hold
 from poros_py.graph.symbols import corner
 from poros_py.graph.torch_private import pytree
@@ -27,7 +27,7 @@ from poros_py.verification.samples import describe
 from poros_py.verification.trial import Trial
 from poros_py.verification.verifier import TOLERANCES, coarsest_precision
 
-_HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_PRECISION_OF = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MISSING = object()
 
 log = logging.getLogger("poros_py")
@@ -70,9 +70,9 @@ def inspect(
     """Shows a model's source ops, the ATen ops that they become, and TensorRT's layers for those.
 
     The arguments are `compile`'s. The precision defaults to "tf32", whose layers are those of
-    float32 less the ones that split each product in three. A mismatch is reported, never mended.
+    float32 less the ones that split each matmul in three. A mismatch is reported, never repaired.
     """
-    return _examine(Request.of(model, inputs, kwargs), precision, executor)[0]
+    return _examine(CompileInputs.of(model, inputs, kwargs), precision, executor)[0]
 
 
 def diff(
@@ -91,7 +91,7 @@ def diff(
     """
     if inputs is None and not kwargs:
         inputs, kwargs = _declared_by(a) or _declared_by(b) or (None, None)
-    requests = [Request.of(model, inputs, kwargs) for model in (a, b)]
+    requests = [CompileInputs.of(model, inputs, kwargs) for model in (a, b)]
     (first, ours), (second, theirs) = (_examine(each, precision, executor) for each in requests)
     outputs = itertools.starmap(_compare, itertools.zip_longest(ours, theirs, fillvalue=_MISSING))
     return Diff(first, second, align(first.levels, second.levels), list(outputs))
@@ -99,13 +99,13 @@ def diff(
 
 def _declared_by(model: Any) -> tuple[Any, Any] | None:
     with contextlib.suppress(PorosError):  # One that is at fault raises again, when it is compiled.
-        request = Request.of(model, None, None)
+        request = CompileInputs.of(model, None, None)
         return request.signature.arguments(request.given) if request.given else None
     return None
 
 
-def _examine(request: Request, precision: str, executor: str) -> tuple[Inspection, list[Any]]:
-    """Also gives the source's results at the usual sizes, which two requests' samples share."""
+def _examine(request: CompileInputs, precision: str, executor: str) -> tuple[Inspection, list[Any]]:
+    """Also gives the source's results at the opt sizes, which two requests' samples share."""
     device = executor_device(executor, request.nearest_gpu)
     options = Options(checked_precision(precision), True, frozenset(), device, True)
     compilation = Compilation(request, options)
@@ -149,7 +149,7 @@ def _compare(a: Any, b: Any) -> OutputPair:
     if a is _MISSING or b is _MISSING:
         difference = "lacks this output" if b is _MISSING else "has an output that A lacks"
         return OutputPair(_kind(a), _kind(b), difference, None, None)
-    tolerance = TOLERANCES[_HALVES.get(getattr(a, "dtype", torch.float32), "fp32")]
+    tolerance = TOLERANCES[_PRECISION_OF.get(getattr(a, "dtype", torch.float32), "fp32")]
     mismatch = next(mismatches(b, a, tolerance), None)
     measured: tuple[float | None, float | None] = None, None
     if (

@@ -74,7 +74,7 @@ class Profile:
 
 
 def profile(compilation: Compilation) -> Profile:
-    """At the usual shapes. The compilation must be for a GPU, with `describes_layers`."""
+    """At the opt shapes. The compilation must be for a GPU, with `describes_layers`."""
     model, request, device = (
         compilation.finish(TOLERANCES),
         compilation.request,

@@ -52,7 +52,7 @@ class Lowering:
     executor: str
     engines: int
     graphs: int
-    """How many forms the model takes within its range. The one for the usual sizes is shown."""
+    """How many graph variants the model has in its range. The one for the opt sizes is shown."""
     agreement: str
     """How the compiled model compares with its source."""
     levels: dict[str, list[Op]]
@@ -68,11 +68,11 @@ class Lowering:
         ]
         lines = [", ".join(counts), self.agreement]
         if self.graphs > 1:
-            lines.append(f"Of its {self.graphs} graphs, this is the one for the usual sizes")
+            lines.append(f"Of its {self.graphs} graphs, this is the one for the opt sizes")
         return lines
 
     def setting(self) -> str:
-        note = "; fp32 adds layers that split each product in three"
+        note = "; fp32 adds layers that split each matmul in three"
         return (
             f"Inputs {self.inputs or 'none'}. "
             f"Layers are shown for {self.precision}{note if self.precision == 'tf32' else ''}."

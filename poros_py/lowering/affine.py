@@ -13,7 +13,7 @@ from poros_py.graph.types import (
     remove_dead_nodes,
     type_of,
 )
-from poros_py.lowering.precision import HALVES
+from poros_py.lowering.precision import HALF_PRECISIONS
 from poros_py.lowering.rewrites.matching import is_ours
 
 aten = torch.ops.aten
@@ -30,7 +30,7 @@ def fold_affine(graph: Graph, precision: str | None) -> None:
         if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS and is_ours(node):
             is_half = type_of(node).dtype in HALF_DTYPES
             if precision != "fp32" and (precision or is_half):
-                _fold(node, HALVES.get(precision))
+                _fold(node, HALF_PRECISIONS.get(precision))
     remove_dead_nodes(graph)
 
 

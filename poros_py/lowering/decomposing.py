@@ -42,7 +42,7 @@ def definitions_of(op: Any) -> Iterator[Definition]:
 class Decomposer:
     def __init__(self, ranges: Ranges) -> None:
         self._ranges = ranges
-        self._hints = {s: min(max(usual, 2), high) for s, (_, usual, high) in ranges.items()}
+        self._hints = {s: min(max(opt, 2), high) for s, (_, opt, high) in ranges.items()}
         self._mode = fake_mode()
         for symbol, (low, _, high) in ranges.items():
             declare_symbol(self._mode.shape_env, symbol, low, self._hints[symbol], high)

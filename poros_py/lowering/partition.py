@@ -9,12 +9,12 @@ from torch.fx import Graph, Node
 
 from poros_py.graph.placement import Place, keep_in_torch, place_of
 from poros_py.graph.types import has_effect
-from poros_py.lowering.precision import PRODUCTS, op_name
+from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS, op_name
 
 MAX_NODES = 1500
 """In one engine. The time of TensorRT's builder grows faster than the network does."""
 MAX_TINY = 2
-"""An engine between PyTorch ops with no product and this few ops costs more than it saves."""
+"""An engine of this few cheap ops, between PyTorch ops, costs more than it saves."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _is_tiny(part: Part, min_ops: int | None) -> bool:
     ops = [node for node in part.nodes if node.target is not operator.getitem]
     if min_ops is not None:
         return len(ops) < min_ops
-    if len(ops) > MAX_TINY or any(op_name(node) in PRODUCTS for node in ops):
+    if len(ops) > MAX_TINY or any(op_name(node) in MATMULS_AND_CONVOLUTIONS for node in ops):
         return False
     before = [operand for node in part.nodes for operand in node.all_input_nodes]
     after = [user for node in part.nodes for user in node.users]

@@ -1,9 +1,9 @@
 """Changes the dtype that work is done in, by inserting casts: networks are strongly typed.
 
-Towards half, products are cast down, since that is where the time goes. Other ops follow their
-operands, so that what was never in half (masks, grids, positions) stays exact, and those that are
-apt to overflow stay in float32. Converters of norms, softmax and reductions accumulate in float32
-whatever they are given.
+Towards half precision, matmuls and convolutions are cast down, since that is where the time goes.
+Other ops follow their operands, so that what was never in half (masks, grids, positions) stays
+exact, and those that are apt to overflow stay in float32. Converters of norms, softmax and
+reductions accumulate in float32 whatever they are given.
 """
 
 import math
@@ -31,7 +31,7 @@ from poros_py.graph.types import (
 from poros_py.network.translation import why_not
 
 # fmt: off
-PRODUCTS = frozenset({
+MATMULS_AND_CONVOLUTIONS = frozenset({
     "conv1d", "conv2d", "conv3d", "convolution", "_convolution", "conv_transpose1d",
     "conv_transpose2d", "conv_transpose3d", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm",
     "einsum", "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu",
@@ -43,7 +43,7 @@ _WIDE = frozenset({
     "grid_sampler_2d", "grid_sampler_3d",
 })
 # fmt: on
-HALVES: dict[str | None, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HALF_PRECISIONS: dict[str | None, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _CASTS = frozenset({"_to_copy", "to", "convert_element_type", "type_as"})
 
 
@@ -55,7 +55,7 @@ def apply_precision(
     graph: Graph, precision: str | None, ranges: Ranges, precise: Container[int]
 ) -> None:
     """`precise` holds the keys of the captured nodes that are to stay in float32."""
-    if half := HALVES.get(precision):
+    if half := HALF_PRECISIONS.get(precision):
         _Narrower(half, ranges, precise).run(graph)
     elif precision is not None:
         for dtype in HALF_DTYPES:
@@ -150,7 +150,7 @@ class _Narrower(_Recaster):
             return False
         is_square = name == "mul" and node.args[0] is node.args[1]
         follows = bool(computed) and self._moved.issuperset(computed) and not is_square
-        leads = name in PRODUCTS or (name == "embedding" and not computed)
+        leads = name in MATMULS_AND_CONVOLUTIONS or (name == "embedding" and not computed)
         return (leads or follows) and self._constants_fit(node)
 
     def _constants_fit(self, node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Products in true float32, on a TensorRT that uses TF32 whatever the builder's flags say."""
+"""Matmuls and convolutions in true float32, on a TensorRT that uses TF32 whatever its flags say."""
 
 import functools
 import math
@@ -68,7 +68,7 @@ def exact_convolution(product: Product, x: Tensor, kernel: Tensor, groups: int) 
 
 
 def _unfused(product: Product) -> Product:
-    """TensorRT fuses sums of products, and gets them wrong."""
+    """TensorRT fuses sums of matmuls or convolutions, and gets them wrong."""
     return lambda a, b: product(a, b).materialized()
 
 

@@ -90,7 +90,7 @@ class Network(Definition):
             # TensorRT fails to build `x & False` and `x | True`.
             return self.full(shape, operation == Elementwise.OR, torch.bool)
         produced = torch.bool if dtype == torch.bool else working
-        # TensorRT keeps only the first operand's NaN in float32, and the second's in a half.
+        # TensorRT keeps only the first operand's NaN in float32, and the second's in fp16 or bf16.
         operands = (b, a) if is_extreme and working in HALF_DTYPES else (a, b)
         result = self.add("elementwise", *operands, operation, shape=shape, dtype=produced)
         if loses_nan:
@@ -127,7 +127,7 @@ class Network(Definition):
         return self.constant(_ON_HOST[operation](*values))
 
     def reduce(self, operation: Any, x: Tensor, dims: Axes, keepdim: bool = False) -> Tensor:
-        """In the tensor's own dtype: widen a half before a sum."""
+        """In the tensor's own dtype: widen fp16 or bf16 before a sum."""
         axes = x.axes(dims)
         if not axes:
             return x
@@ -235,9 +235,9 @@ class Network(Definition):
     def matmul(
         self, a: Tensor, b: Tensor, transpose_b: bool = False, widened: bool = False
     ) -> Tensor:
-        """A product of matrices, each of rank 2 or more, whose leading axes broadcast.
+        """A matmul, each of rank 2 or more, whose leading axes broadcast.
 
-        With `widened`, a product of halves is float32.
+        With `widened`, a matmul of fp16 or bf16 is float32.
         """
         if not a.dtype.is_floating_point:
             raise Unsupported(f"TensorRT does not multiply matrices of {dtype_name(a.dtype)}")
@@ -253,7 +253,7 @@ class Network(Definition):
             return self.add("matrix_multiply", x, plain, y, second, shape=shape)
 
         if widened and a.dtype in HALF_DTYPES:
-            return product(a.widened(), b.widened())  # TF32 holds a half exactly.
+            return product(a.widened(), b.widened())  # TF32 holds fp16 or bf16 exactly.
         return exact_matmul(product, a, b, Summed(-1, -1 if transpose_b else -2))
 
 

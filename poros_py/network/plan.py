@@ -27,9 +27,9 @@ class Plan:
     data: bytes
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    usual: tuple[tuple[int, ...], ...]
+    opt: tuple[tuple[int, ...], ...]
     """The shape of each input that the plan is tuned for."""
-    is_ranged: bool
+    is_dynamic: bool
     layers: int
 
     @staticmethod
@@ -39,19 +39,19 @@ class Plan:
             data,
             tuple(profile),
             tuple(net.raw.get_output(index).name for index in range(net.raw.num_outputs)),
-            tuple(tuple(usual) for _, usual, _ in profile.values()),
+            tuple(tuple(opt) for _, opt, _ in profile.values()),
             any(low != high for low, _, high in profile.values()),
             net.raw.num_layers,
         )
 
 
 def profile_of(net: Network) -> dict[str, tuple[list[int], list[int], list[int]]]:
-    """The least, the usual and the greatest shape of each input."""
-    usual = corner(net.ranges, "opt")
+    """The min, opt and max shape of each input."""
+    opt = corner(net.ranges, "opt")
     return {
         x.raw.name: (
             [size.min for size in x.shape],
-            [evaluate(size.expr, usual) for size in x.shape],
+            [evaluate(size.expr, opt) for size in x.shape],
             [size.max for size in x.shape],
         )
         for x in net.inputs

@@ -98,7 +98,7 @@ def load_entry_points() -> None:
         except Exception as error:
             raise PorosError(
                 f"the converters of {entry.value} cannot be loaded ({first_line(error)}); "
-                "mend or uninstall that package"
+                "fix or uninstall that package"
             ) from error
 
 

@@ -81,7 +81,7 @@ class Tensor:
         return self._casts[dtype]
 
     def widened(self) -> Tensor:
-        """In float32, unless it is already: PyTorch computes halves and integers in it."""
+        """In float32, unless it is already: PyTorch computes fp16, bf16 and integers in it."""
         return self.to(torch.float32)
 
     def reshape(self, shape: Sequence[SizeLike]) -> Tensor:

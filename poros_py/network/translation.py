@@ -140,7 +140,7 @@ def _settle(net: Network, result: Any, wanted: Tensor) -> Tensor:
     if not isinstance(result, Tensor):
         raise Unsupported(f"its converter returns a {type(result).__name__}, not a tensor")
     if result.dtype.is_floating_point and wanted.dtype.is_floating_point:
-        result = result.to(wanted.dtype)  # A converter may compute a half in float32.
+        result = result.to(wanted.dtype)  # A converter may compute fp16 or bf16 in float32.
     sizes = zip(result.shape, wanted.shape, strict=False)
     disjoint = any(a.expr != b.expr and (a.max < b.min or b.max < a.min) for a, b in sizes)
     if disjoint or (result.dtype, result.ndim) != (wanted.dtype, wanted.ndim):

@@ -11,10 +11,10 @@ from poros_py.graph.symbols import Sizes
 from poros_py.network.network import Network
 from poros_py.network.plan import Plan, Settings, build_plan
 from poros_py.runtime.context import UnloadablePlan
+from poros_py.runtime.execution_pool import ExecutionPool
 from poros_py.runtime.gpu import GpuEngine
 from poros_py.runtime.keys import Keys, keys_of
 from poros_py.runtime.store import Store
-from poros_py.runtime.workspace import Workspace
 from poros_py.simulator import Simulation
 
 Observer = Callable[["Engine", Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
@@ -24,7 +24,7 @@ Observer = Callable[["Engine", Sequence[torch.Tensor], Sequence[torch.Tensor]], 
 class Site:
     """Where and how the engines of one model are made."""
 
-    workspace: Workspace
+    pool: ExecutionPool
     store: Store
     settings: Settings
     cuda_graphs: bool
@@ -48,7 +48,7 @@ class Engine:
         self.gpu: GpuEngine | None = None
         self.simulation: Simulation | None = None
         self._carried: tuple[sympy.Symbol, ...] = ()
-        self._device = site.workspace.device
+        self._device = site.pool.device
         if isinstance(net, Prebuilt):
             self.keys, self._dtypes = net.keys, net.input_dtypes
             self._load(net.plan, site)
@@ -81,7 +81,7 @@ class Engine:
         if self._device.type == "cuda":
             key = self.keys.kernels if self.keys else None
             known = site.store.get(key) if key else None
-            self.gpu = GpuEngine(plan, site.workspace, key, known, site.cuda_graphs)
+            self.gpu = GpuEngine(plan, site.pool, key, known, site.cuda_graphs)
             if key:
                 site.store.put(key, self.gpu.new_kernels)
 

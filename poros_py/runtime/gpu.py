@@ -14,9 +14,9 @@ from poros_py.graph.torch_private import current_stream_handle
 from poros_py.network.plan import Plan
 from poros_py.runtime.context import Context, LoadedPlan, Shapes
 from poros_py.runtime.cuda import CudaError
+from poros_py.runtime.execution_pool import ExecutionPool, Replay
 from poros_py.runtime.heap import return_free_pages
-from poros_py.runtime.spares import LoadedKernels, spare_after, take_spare
-from poros_py.runtime.workspace import Replay, Workspace
+from poros_py.runtime.runtime_cache_pool import LoadedKernels, spare_after, take_spare
 
 MAX_REPLAYS = 8
 CALLS_BEFORE_REPLAY = 4
@@ -30,7 +30,7 @@ log = logging.getLogger("poros_py")
 
 
 class GpuEngine:
-    """Replays CUDA graphs for the usual shape and the most frequent ones, and enqueues the rest.
+    """Replays CUDA graphs for the opt shape and the most frequent ones, and enqueues the rest.
 
     TensorRT ties a graph to its context's shapes, so each graph has a context of its own.
     `kernels` are what an earlier load compiled, and `key` is what they were found by.
@@ -39,13 +39,13 @@ class GpuEngine:
     def __init__(
         self,
         plan: Plan,
-        workspace: Workspace,
+        pool: ExecutionPool,
         key: str | None,
         kernels: bytes | None,
         replays: bool,
     ) -> None:
         self._plan = plan
-        self._workspace = workspace
+        self._pool = pool
         self._records = replays
         self._replays: dict[Shapes, Replay] = {}
         self._fixed: dict[Shapes, Context] = {}
@@ -55,27 +55,27 @@ class GpuEngine:
         self._general: Context | None = None
         self.new_kernels = b""
         """All of its kernels, if loading had to compile any."""
-        self._kernels = held = take_spare((key, workspace.device)) if kernels else LoadedKernels()
+        self._kernels = held = take_spare((key, pool.device)) if kernels else LoadedKernels()
         with self._turn() as stream:
-            self._loaded = LoadedPlan(plan, workspace.device, kernels, held.cache)
+            self._loaded = LoadedPlan(plan, pool.device, kernels, held.cache)
             contexts = self._loaded.contexts
             if held.is_due_for_check:
                 held.saved_bytes = len(contexts.kernels() if held.loans else kernels or b"")
             self._general = Context(self._loaded)
             if replays:
-                self._record(plan.usual, stream)
-            if plan.is_ranged and self._general is None:
+                self._record(plan.opt, stream)
+            if plan.is_dynamic and self._general is None:
                 self._general = Context(self._loaded)
             if held.is_due_for_check and len(now := contexts.kernels()) != held.saved_bytes:
                 self.new_kernels = now
         # A cache that had to compile is too large to keep: it holds the compiler's state.
         if kernels and not self.new_kernels:
             held.cache = contexts.cache
-            spare_after(self._loaded, (key, workspace.device), held)
+            spare_after(self._loaded, (key, pool.device), held)
 
     def kernels(self) -> bytes:
         """What TensorRT-RTX has compiled for this engine so far."""
-        with self._workspace.lock:
+        with self._pool.lock:
             return self._loaded.contexts.kernels()
 
     @contextlib.contextmanager
@@ -84,45 +84,45 @@ class GpuEngine:
         with self._turn():
             context = Context(self._loaded)
             context.raw.profiler = profiler
-        usual = self._general, self._replays, self._fixed, self._records
+        before = self._general, self._replays, self._fixed, self._records
         self._general, self._replays, self._fixed, self._records = context, {}, {}, False
         try:
             yield self._loaded.engine
         finally:
-            self._workspace.wait()
-            self._general, self._replays, self._fixed, self._records = usual
+            self._pool.wait()
+            self._general, self._replays, self._fixed, self._records = before
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        workspace = self._workspace
-        index = workspace.device.index
+        pool = self._pool
+        index = pool.device.index
         if torch.cuda.current_device() != index:
             with torch.cuda.device(index):
                 return self(inputs)
         shapes: Shapes = tuple([tensor.shape for tensor in inputs])
         stream = current_stream_handle(index)
-        with workspace.lock:
+        with pool.lock:
             if torch.cuda.is_current_stream_capturing():
-                return self._lent(shapes).run(inputs, workspace.device, stream)
-            workspace.begin(stream)
+                return self._lent(shapes).run(inputs, pool.device, stream)
+            pool.begin(stream)
             try:
-                if self._records and self._plan.is_ranged:
+                if self._records and self._plan.is_dynamic:
                     self._count(shapes, stream)
                 if replay := self._replays.get(shapes):
                     return replay(inputs, stream)
-                return self._context(shapes).run(inputs, workspace.device, stream)
+                return self._context(shapes).run(inputs, pool.device, stream)
             finally:
-                workspace.end(stream)
+                pool.end(stream)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[int]:
-        workspace = self._workspace
-        with workspace.lock, torch.cuda.device(workspace.device):
-            stream = current_stream_handle(workspace.device.index)
-            workspace.begin(stream)
+        pool = self._pool
+        with pool.lock, torch.cuda.device(pool.device):
+            stream = current_stream_handle(pool.device.index)
+            pool.begin(stream)
             try:
                 yield stream
             finally:
-                workspace.end(stream)
+                pool.end(stream)
 
     def _context(self, shapes: Shapes) -> Context:
         if shapes in self._fixed:
@@ -130,7 +130,7 @@ class GpuEngine:
         if self._general is None:
             self._general = Context(self._loaded)
         if self._general.shapes != shapes:
-            self._workspace.wait()
+            self._pool.wait()
             if self._general.changes_of_shape >= MAX_CHANGES_OF_SHAPE:
                 self._general = Context(self._loaded)
                 return_free_pages()
@@ -180,7 +180,7 @@ class GpuEngine:
         if not pays or not context.is_capturable(stream):
             return
         try:
-            self._workspace.record(replay, stream)
+            self._pool.record(replay, stream)
         except (CudaError, BuildError) as error:
             log.debug("An engine runs without CUDA graphs: %s", error)
             self._records = False

@@ -8,8 +8,8 @@ from torch.fx import Graph, Node
 
 from poros_py.errors import PorosError
 from poros_py.graph.guards import Guard
-from poros_py.graph.nests import outline_of, tree_of
 from poros_py.graph.origin import Origin
+from poros_py.graph.pytrees import outline_of, tree_of
 from poros_py.graph.signature import Layout
 from poros_py.graph.symbols import Range, Ranges
 from poros_py.graph.variant import Variant

@@ -11,7 +11,7 @@ import torch
 from poros_py.compiled import CompiledModel
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
-from poros_py.frontends.request import Request
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import example_of
 from poros_py.options import Options, checked_precision, executor_device
 from poros_py.runtime.engine import Engine
@@ -56,7 +56,7 @@ def check(
     given = _tolerance(rtol, atol, max_error, relative_l2)
     tolerances = TOLERANCES if given is None else dict.fromkeys(TOLERANCES, given)
     try:
-        request = Request.of(model, inputs, kwargs)
+        request = CompileInputs.of(model, inputs, kwargs)
         device = executor_device(executor, request.nearest_gpu)
         options = Options(checked_precision(precision), False, frozenset(), device, True)
         compilation = Compilation(request, options)

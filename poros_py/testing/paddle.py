@@ -210,6 +210,6 @@ def _feeds(inputs: Sequence[Tensor | Input]) -> list[list[Tensor]]:
         values = torch.randn(getattr(x, corner), generator=generator)
         return (values if x.dtype.is_floating_point else values * 10).to(x.dtype)
 
-    is_ranged = any(isinstance(x, Input) for x in inputs)
-    corners = ("min", "opt", "max") if is_ranged else ("opt",)
+    is_dynamic = any(isinstance(x, Input) for x in inputs)
+    corners = ("min", "opt", "max") if is_dynamic else ("opt",)
     return [[sample(x, corner) for x in inputs] for corner in corners]

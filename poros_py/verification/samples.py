@@ -15,7 +15,7 @@ from poros_py.graph.variant import Variant
 
 
 def sizes_to_try(variant: Variant) -> list[Sizes]:
-    """The smallest, the usual and the largest sizes that the graph serves."""
+    """The min, opt and max sizes that the graph serves."""
     served = [sizes for sizes in probe_points(variant.ranges) if all_hold(variant.guards, sizes)]
     served.sort(key=lambda sizes: math.prod(sizes.values()))
     chosen = [*served[:1], corner(variant.ranges, "opt"), *served[-1:]]

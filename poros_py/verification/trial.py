@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from poros_py.capture.state import preserved
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends.request import Request
-from poros_py.frontends.state import preserved
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.symbols import Sizes
 from poros_py.graph.torch_private import pytree, true_float32, without_cudnn, without_traced_tf32
 from poros_py.graph.types import all_nodes, is_random, tensor_types
@@ -26,12 +26,12 @@ class SourceFails(PorosError):
     """The oracle cannot run on the samples."""
 
 
-def trials_for(request: Request, variant: Variant) -> list["Trial"]:
+def trials_for(request: CompileInputs, variant: Variant) -> list["Trial"]:
     return [Trial(request, variant, sizes) for sizes in sizes_to_try(variant)]
 
 
 class Trial:
-    def __init__(self, request: Request, variant: Variant, sizes: Sizes) -> None:
+    def __init__(self, request: CompileInputs, variant: Variant, sizes: Sizes) -> None:
         source, signature, device = request.source, request.signature, request.device
         samples = sample_inputs(signature, request.given, sizes)
         self.inputs = list(map(torch.Tensor.to, samples, request.input_devices))

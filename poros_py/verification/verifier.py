@@ -1,4 +1,4 @@
-"""Compares an assembly with its source. On a mismatch, finds the op at fault and mends it."""
+"""Compares an assembly with its source. On a mismatch, finds the op at fault and fixes it."""
 
 import bisect
 import dataclasses

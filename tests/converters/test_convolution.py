@@ -14,7 +14,7 @@ CONVS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 
 
-def ranged(rank, channels=4):
+def dynamic_input(rank, channels=4):
     return poros.Input(
         min=(1, channels, *[7] * rank),
         opt=(2, channels, *[8] * rank),
@@ -44,7 +44,7 @@ def test_every_setting_over_a_range(rank, precision):
         transposed(4, 2, 2, dilation=3, output_padding=2, bias=False),
         transposed(4, 4, 3, stride=2, groups=4),
     ]
-    check(Each(layers), (ranged(rank),), precision=precision)
+    check(Each(layers), (dynamic_input(rank),), precision=precision)
 
 
 @st.composite
@@ -86,7 +86,7 @@ def test_weights_that_are_inputs():
             F.conv_transpose2d(x, weight, bias, stride=2, dilation=2, output_padding=1),
         )
 
-    check(model, (ranged(2), torch.randn(4, 4, 3, 2), torch.randn(4)))
+    check(model, (dynamic_input(2), torch.randn(4, 4, 3, 2), torch.randn(4)))
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e30, 1e-25])

@@ -10,7 +10,7 @@ from poros_py.testing import check
 
 INF, NAN = math.inf, math.nan
 SPECIAL = torch.tensor([0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 2.5, -7.25, INF, -INF, NAN])
-HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+HALF_PRECISIONS = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 
 
 def all_pairs(values):
@@ -44,13 +44,13 @@ def test_activations_of_special_values():
     check(activations, (SPECIAL,))
 
 
-@HALVES
+@HALF_PRECISIONS
 def test_activations_of_large_halves(dtype):
     x = torch.tensor([-6e4, -200, -12, -0.3, 0.7, 12, 200, 6e4], dtype=dtype)
     check(activations, (x,), rtol=2 * torch.finfo(dtype).eps, atol=2e-3)
 
 
-@HALVES
+@HALF_PRECISIONS
 def test_extremes_of_halves_keep_either_nan(dtype):
     def apply(x, y):
         return (
@@ -172,7 +172,7 @@ def test_promotion():
     check(apply, (whole, flag, half, torch.tensor(1.5), byte))
 
 
-@HALVES
+@HALF_PRECISIONS
 def test_halves_do_not_overflow_on_the_way(dtype):
     def apply(x, y):
         chosen = torch.where(x > 0, x, y), x.masked_fill(y > 0, torch.finfo(dtype).min)

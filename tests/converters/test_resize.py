@@ -101,7 +101,7 @@ def test_shortcuts_are_taken_within_a_range():
 
 
 @pytest.mark.parametrize(
-    "x", [(1, 2, 31, 12), Input(min=(1, 2, 3, 4), max=(2, 2, 40, 33))], ids=["static", "ranged"]
+    "x", [(1, 2, 31, 12), Input(min=(1, 2, 3, 4), max=(2, 2, 40, 33))], ids=["static", "dynamic"]
 )
 def test_antialiased(x):
     def resized(x):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import poros_py as poros
-from poros_py.converters import collisions
+from poros_py.converters import scatter_duplicates
 from poros_py.testing import assert_matches, check
 
 REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
@@ -29,7 +29,7 @@ def overwritten(x, index, source):
 def test_the_last_write_wins(search, monkeypatch):
     """On a GPU PyTorch leaves this open, so the oracle runs on the CPU."""
     if search == "by halving":
-        monkeypatch.setattr(collisions, "_FEW_PAIRS", 0)
+        monkeypatch.setattr(scatter_duplicates, "_FEW_PAIRS", 0)
     spec = poros.Input(min=(4, 3), opt=(5, 3), max=(9, 3))
     source = torch.randn(5, 3)
     compiled = poros.compile(overwritten, (spec, REPEATED, source), fallback=False, verify=False)
@@ -94,7 +94,7 @@ def test_a_large_reduction_falls_back_unless_its_index_is_a_constant():
     x, index = torch.randn(9000), torch.randint(9000, (9000,))
     check(lambda x: x.index_add(0, index, x), (x,))
     (fallback,) = poros.compile(lambda x, i: x.index_add(0, i, x), (x, index)).report.fallbacks
-    assert f"{collisions.MAX_PAIRS} are allowed" in fallback.reason
+    assert f"{scatter_duplicates.MAX_PAIRS} are allowed" in fallback.reason
 
 
 def test_assigning_by_index():

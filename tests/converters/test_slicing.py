@@ -101,8 +101,8 @@ def test_a_split_with_an_empty_piece():
     check(lambda x: x.split([2, 0, 1], 1), (torch.randn(2, 3),), **EXACT)
 
 
-@pytest.mark.parametrize("ranged", [False, True])
-def test_writes_through_views(ranged):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_through_views(dynamic):
     def model(x):
         y = x[..., :4] * 2
         y[:, 2:] *= 3
@@ -117,4 +117,4 @@ def test_writes_through_views(ranged):
         return y
 
     spec = poros.Input(min=(1, 4, 5), opt=(2, 5, 5), max=(3, 7, 5))
-    check(model, (spec if ranged else torch.randn(1, 4, 5),), **EXACT)
+    check(model, (spec if dynamic else torch.randn(1, 4, 5),), **EXACT)

@@ -52,7 +52,7 @@ def test_norms_softmax_and_reductions_do_not_overflow(precision):
     linear = nn.Linear(512, 512)
 
     def model(x):
-        y = linear(x).abs() + 100  # Fits a half; its squares and its sum do not.
+        y = linear(x).abs() + 100  # Fits fp16 or bf16; its squares and its sum do not.
         by_hand = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)
         return (
             F.layer_norm(y, (512,)),

@@ -134,10 +134,10 @@ def test_fixed_shapes(name):
 
 
 @pytest.mark.parametrize("name", RANGED)
-def test_ranged_shapes(name):
-    model, ranged, other_shape = RANGED[name]
+def test_dynamic_shapes(name):
+    model, dynamic, other_shape = RANGED[name]
     x = f32(other_shape)
-    assert_matches(check(model, (ranged,))(x), model(x))
+    assert_matches(check(model, (dynamic,))(x), model(x))
 
 
 def test_a_mask_whose_count_varies():

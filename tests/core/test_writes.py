@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import poros_py as poros
-from poros_py.frontends import tracing
+from poros_py.capture import tracing
 from poros_py.testing import assert_matches, check
 
 PARTS = st.lists(

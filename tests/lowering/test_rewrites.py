@@ -9,7 +9,7 @@ from torch import nn
 
 import poros_py as poros
 from poros_py.compiler import Compilation
-from poros_py.frontends.request import Request
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.evaluation import run_graph
 from poros_py.lowering import rewrites
 from poros_py.lowering.rewrites import barriers, gelu
@@ -136,7 +136,7 @@ NEAR_MISSES = {
 
 
 def lowered(model, *inputs, precision=None, torch_ops=frozenset()):
-    request = Request.of(model, inputs, None)
+    request = CompileInputs.of(model, inputs, None)
     return Compilation(request, Options(precision, True, torch_ops, torch.device("cpu")))
 
 
@@ -202,14 +202,14 @@ def test_wide_pointwise_convolutions_are_kept_apart(monkeypatch):
     ("combine", "is_kept_apart"),
     [(lambda y, x: F.silu(y) + x, True), (torch.mul, True), (lambda y, x: (y + x).relu(), False)],
 )
-def test_a_ranged_convolution_combined_with_another_tensor(combine, is_kept_apart, precision):
+def test_a_dynamic_convolution_combined_with_another_tensor(combine, is_kept_apart, precision):
     def block(stem, inner, x):
         first, second = F.silu(stem(x)).chunk(2, 1)
         return torch.cat([first, second, combine(inner(second), second)], 1)
 
     model = Calls(block, nn.Conv2d(8, 64, 3, 2, 1), nn.Conv2d(32, 32, 3, padding=1))
-    ranged = poros.Input(min=(1, 8, 16, 16), opt=(2, 8, 24, 32), max=(4, 8, 40, 40))
-    ops = check(model, (ranged,), precision=precision).report.engines[0].ops
+    dynamic = poros.Input(min=(1, 8, 16, 16), opt=(2, 8, 24, 32), max=(4, 8, 40, 40))
+    ops = check(model, (dynamic,), precision=precision).report.engines[0].ops
     assert ("aten.isnan.default" in ops) == is_kept_apart
 
 

@@ -5,7 +5,7 @@ from torch import nn
 import poros_py as poros
 from poros_py.assembly.tuning import tuned
 from poros_py.compiler import Compilation
-from poros_py.frontends.request import Request
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.options import Options
 from poros_py.testing import assert_matches
 
@@ -26,7 +26,7 @@ def network():
 )
 def test_a_rewrite_goes_only_if_that_is_clearly_faster(costs, kept):
     options = Options(None, True, frozenset(), torch.device("cpu"))
-    compilation = Compilation(Request.of(network(), (X,), None), options)
+    compilation = Compilation(CompileInputs.of(network(), (X,), None), options)
     (assembler,), (assembly,) = compilation.assemblers, compilation.assemblies
     best = tuned(assembler, assembly, lambda each: 1 + sum(map(costs.get, each.rewrites)))
     assert best.rewrites == kept

@@ -72,8 +72,8 @@ def test_distilbert(record_property):
     )
     examples = {key: batch[key] for key in ("input_ids", "attention_mask")}
     shapes = {"min": (1, 1), "max": (4, 64), "names": {0: "batch", 1: "length"}}
-    ranged = {key: poros.Input(**shapes, example=x) for key, x in examples.items()}
-    compiled = check(model, kwargs=ranged, relative_l2=1e-4)
+    dynamic = {key: poros.Input(**shapes, example=x) for key, x in examples.items()}
+    compiled = check(model, kwargs=dynamic, relative_l2=1e-4)
     assert len(compiled.report.engines) == 1
     assert compiled(**examples).logits.argmax(-1).tolist() == [1, 0]
     record_property("relative_l2", max(each.relative_l2 for each in compiled.report.agreement))

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from graphs.paddle.samples import ranged
+from graphs.paddle.samples import dynamic_input
 from poros_py.testing.paddle import PaddleCase, is_replaying, record
 
 
@@ -17,7 +17,7 @@ def small_network(paddle, x):
 @pytest.fixture(scope="session")
 def small():
     """A recording with weights, attributes of most kinds, and control flow."""
-    return record(PaddleCase("small", small_network, (ranged((1, 2, 3), 2, 5, 5),)))
+    return record(PaddleCase("small", small_network, (dynamic_input((1, 2, 3), 2, 5, 5),)))
 
 
 @pytest.fixture

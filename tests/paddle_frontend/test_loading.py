@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import poros_py as poros
-from graphs.paddle.samples import normal, ranged
+from graphs.paddle.samples import dynamic_input, normal
 from poros_py.frontends.load import load_source
 from poros_py.frontends.paddle import is_paddle_model, legacy, load_paddle, registry
 from poros_py.frontends.paddle.__main__ import main as translate_command
@@ -69,7 +69,7 @@ def test_format_version_1_with_its_narrower_attributes(model, small):
 
 
 def test_inputs_by_name_and_no_parameters():
-    case = PaddleCase("difference", lambda _, a, b: a - b, (ranged((1, 2, 3), 4), normal(4)))
+    case = PaddleCase("difference", lambda _, a, b: a - b, (dynamic_input((1, 2, 3), 4), normal(4)))
     recording = record(case)
     assert not recording.model.with_suffix(".pdiparams").exists()
     source = load_paddle(recording.model.parent)
@@ -136,7 +136,7 @@ def test_a_live_layer_compiles_and_is_left_as_it_was(paddle):
     layer = deep_layer(paddle)
     layer[0].eval()
     before = {name: value.numpy() for name, value in layer.state_dict().items()}
-    compiled = check(layer, (ranged((1, 2, 8), 4),))
+    compiled = check(layer, (dynamic_input((1, 2, 8), 4),))
     assert [part.training for part in layer] == [False] + [True] * 25
     assert all(np.array_equal(value, layer.state_dict()[name]) for name, value in before.items())
     x = normal(5, 4)
@@ -153,7 +153,7 @@ def test_a_live_layer_with_python_control_flow(paddle):
             return {"all": y, "last": y[-1]}
 
     layer = Recurrent()
-    compiled = poros.compile(layer, (ranged((2, 3, 6), 4),))
+    compiled = poros.compile(layer, (dynamic_input((2, 3, 6), 4),))
     for x in (normal(4, 4).abs(), -normal(5, 4).abs()):
         expected = layer(paddle.to_tensor(x.numpy()))
         assert_matches(compiled(x), (expected["all"].numpy(), expected["last"].numpy()))
@@ -197,7 +197,7 @@ def legacy_model(paddle, tmp_path):
 
 
 def test_a_legacy_model(legacy_model):
-    images = ranged((1, 2, 4), 3, 3, 3, names={0: "batch"})
+    images = dynamic_input((1, 2, 4), 3, 3, 3, names={0: "batch"})
     assert_matches_paddle(check(legacy_model.model.parent, (images, images)), legacy_model)
 
 
@@ -236,7 +236,7 @@ def test_the_manuals_rule(own_rules):
     def build(paddle, x):
         return paddle.nn.functional.maxout(x, 2)
 
-    case = PaddleCase("maxout", build, (ranged((1, 2, 3), 4, 2, 2),))
+    case = PaddleCase("maxout", build, (dynamic_input((1, 2, 3), 4, 2, 2),))
     with pytest.raises(poros.PorosError, match=r"no rule: pd_op.maxout"):
         load_paddle(record(case).model)
     manual = (ROOT / "docs" / "paddle.md").read_text(encoding="utf-8")
@@ -270,7 +270,7 @@ def test_a_recording_replays_without_paddle(small, monkeypatch):
 def test_a_saved_model_needs_no_paddle_file_and_takes_weights_by_their_names(
     small, model, tmp_path
 ):
-    poros.compile(model, (ranged((1, 2, 3), 2, 5, 5),)).save(tmp_path / "small.poros")
+    poros.compile(model, (dynamic_input((1, 2, 3), 2, 5, 5),)).save(tmp_path / "small.poros")
     weights = load_source(model).weights
     model.unlink()
     loaded = poros.load(tmp_path / "small.poros")

@@ -7,7 +7,7 @@ from PIL import Image
 import poros_py as poros
 from examples import ocr as example
 from graphs.paddle import ocr, vision
-from graphs.paddle.samples import ranged
+from graphs.paddle.samples import dynamic_input
 from poros_py.testing.paddle import assert_matches_paddle
 from poros_py.verification.comparison import errors
 
@@ -66,7 +66,7 @@ def test_vision_family(name, tmp_path, record_property):
     for scores in recording.runs[-1].outputs.values():
         # The result must depend on the image by far more than the tolerance.
         assert torch.dist(*scores, float("inf")) > 1e-2 * scores.abs().max()
-    compiled = one_engine(recording.model, ranged((1, 2, 2), channels, size, size))
+    compiled = one_engine(recording.model, dynamic_input((1, 2, 2), channels, size, size))
     record_property("float32", worst_errors(compiled, recording))
     assert_matches_paddle(compiled, recording, max_error=1e-4)
 

@@ -39,7 +39,7 @@ def fixed(model):
 
 
 @pytest.fixture(scope="module")
-def ranged(model):
+def dynamic_input(model):
     return poros.compile(model, (poros.Input(min=(1, 32), opt=(3, 32), max=(64, 32)),))
 
 
@@ -55,8 +55,8 @@ def test_graphs_can_be_turned_off(model):
     assert recorded(compiled) == []
 
 
-def test_the_most_frequent_shapes_are_kept_and_no_more(model, ranged):
-    compiled = copy.deepcopy(ranged)
+def test_the_most_frequent_shapes_are_kept_and_no_more(model, dynamic):
+    compiled = copy.deepcopy(dynamic)
     assert recorded(compiled) == [3]
     inputs = [rows(count) for _ in range(5) for count in range(1, 13)] + [rows(64)] * 20
     inputs += [rows(count) for count in range(1, 13)]
@@ -65,15 +65,15 @@ def test_the_most_frequent_shapes_are_kept_and_no_more(model, ranged):
     assert 64 in recorded(compiled)
 
 
-def test_nothing_is_recorded_once_several_threads_call(model, ranged):
-    compiled, x = copy.deepcopy(ranged), rows(5)
+def test_nothing_is_recorded_once_several_threads_call(model, dynamic):
+    compiled, x = copy.deepcopy(dynamic), rows(5)
     compiled(x)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         assert_matches(list(pool.map(compiled, [x] * 10)), [model(x)] * 10)
     assert recorded(compiled) == [3]
 
 
-@pytest.mark.parametrize(("kind", "count"), [("fixed", 3), ("ranged", 3), ("ranged", 7)])
+@pytest.mark.parametrize(("kind", "count"), [("fixed", 3), ("dynamic", 3), ("dynamic", 7)])
 def test_inside_the_callers_own_capture(model, kind, count, request):
     compiled, x = copy.deepcopy(request.getfixturevalue(kind)), rows(count)
     compiled(x)
@@ -87,12 +87,12 @@ def test_inside_the_callers_own_capture(model, kind, count, request):
         assert_matches(y, model(x * 2) + 1)
 
 
-def test_a_capture_with_no_call_before_it_is_refused(ranged):
+def test_a_capture_with_no_call_before_it_is_refused(dynamic):
     x = rows(41)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         x += 1
         with pytest.raises(poros.PorosError, match="call it once at these shapes"):
-            ranged(x)
+            dynamic_input(x)
 
 
 def test_the_engines_of_a_model_share_their_memory(model, opaque):

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import poros_py as poros
-from poros_py.frontends import tracing
+from poros_py.capture import tracing
 from poros_py.graph.torch_private import true_float32
 from poros_py.network.binding import ContextFactory
-from poros_py.runtime import spares
-from poros_py.runtime.spares import LoadedKernels, spare_after, take_spare
+from poros_py.runtime import runtime_cache_pool
+from poros_py.runtime.runtime_cache_pool import LoadedKernels, spare_after, take_spare
 from poros_py.testing import assert_matches
 
 RANGE = poros.Input(min=(1, 8, 6, 6), opt=(2, 8, 8, 8), max=(4, 8, 12, 12))
@@ -35,7 +35,7 @@ class Mixed(nn.Module):
 @pytest.fixture(autouse=True)
 def _no_spares(monkeypatch):
     gc.collect()
-    monkeypatch.setattr(spares, "_spares", {})
+    monkeypatch.setattr(runtime_cache_pool, "_spares", {})
 
 
 @pytest.fixture
@@ -60,7 +60,9 @@ def test_kernels_are_spare_only_once_their_owner_is_gone_and_for_one_taker():
 
 
 def test_the_oldest_spares_make_room_and_one_too_large_displaces_none(monkeypatch):
-    monkeypatch.setattr(spares, "MAX_SPARE_BYTES", 3 * LoadedKernels(None, 100).host_bytes)
+    monkeypatch.setattr(
+        runtime_cache_pool, "MAX_SPARE_BYTES", 3 * LoadedKernels(None, 100).host_bytes
+    )
     for key, shapes in [("old", 1), ("middle", 1), ("new", 2), ("large", 1000)]:
         kernels = LoadedKernels(key, 100)
         for size in range(shapes):
@@ -89,15 +91,15 @@ def test_a_compile_keeps_none_of_its_traces(monkeypatch):
 
 @pytest.mark.poros_gpu
 @pytest.mark.usefixtures("_cache")
-@pytest.mark.parametrize("is_ranged", [False, True])
+@pytest.mark.parametrize("is_dynamic", [False, True])
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("fp16", 1e-2)])
-def test_a_deleted_models_kernels_serve_other_weights(is_ranged, precision, error):
-    shapes = [RANGE.opt, RANGE.min, RANGE.max] if is_ranged else [RANGE.opt]
+def test_a_deleted_models_kernels_serve_other_weights(is_dynamic, precision, error):
+    shapes = [RANGE.opt, RANGE.min, RANGE.max] if is_dynamic else [RANGE.opt]
     inputs = [torch.randn(shape, device="cuda") for shape in shapes]
     used, rubbish = [], []
     for _ in range(4):
         model = Mixed().eval().cuda().requires_grad_(False)
-        spec = RANGE if is_ranged else inputs[0]
+        spec = RANGE if is_dynamic else inputs[0]
         compiled = poros.compile(model, (spec,), precision=precision, verify=False, fallback=False)
         with true_float32():
             assert_matches(list(map(compiled, inputs)), list(map(model, inputs)), max_error=error)
@@ -114,7 +116,7 @@ def test_a_deleted_models_kernels_serve_other_weights(is_ranged, precision, erro
 def test_spare_kernels_are_seldom_saved(monkeypatch):
     saves, save = [], ContextFactory.kernels
     monkeypatch.setattr(ContextFactory, "kernels", lambda self: saves.append(1) or save(self))
-    monkeypatch.setattr(spares, "_LOANS_PER_CHECK", 3)
+    monkeypatch.setattr(runtime_cache_pool, "_LOANS_PER_CHECK", 3)
     x, counts = torch.randn(8, device="cuda"), []
     for _ in range(6):
         saves.clear()

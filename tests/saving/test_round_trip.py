@@ -14,7 +14,7 @@ from torch import nn
 
 import poros_py as poros
 from poros_py.assembly.assembler import Assembler
-from poros_py.graph.nests import outline_of, tree_of
+from poros_py.graph.pytrees import outline_of, tree_of
 from poros_py.graph.torch_private import pytree
 from poros_py.network import registry
 from poros_py.runtime import engine, keys

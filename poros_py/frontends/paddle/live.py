@@ -36,7 +36,7 @@ def save_layer(layer: Any, inputs: Sequence[DeclaredInput] | None, target: Path)
         cause = str(error).strip().rpartition("\n")[2].strip()
         raise PorosError(
             f"paddle.jit.save cannot save {type(layer).__name__} for these inputs: {cause}; "
-            "mend the layer or the inputs until it can"
+            "fix the layer or the inputs until it can"
         ) from error
 
 

@@ -36,11 +36,11 @@ def load_script(model: Any, name: str | None = None) -> Source:
 
 
 def load_script_file(path: Path) -> Source:
-    mend = "save a scripted or traced model with torch.jit.save"
+    fix = "save a scripted or traced model with torch.jit.save"
     if not path.is_file():
-        raise PorosError(f"{path} is not a file; {mend}, and give its path")
+        raise PorosError(f"{path} is not a file; {fix}, and give its path")
     if not zipfile.is_zipfile(path):
-        raise PorosError(f"{path} is not a TorchScript file, or is cut short; {mend}")
+        raise PorosError(f"{path} is not a TorchScript file, or is cut short; {fix}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -48,7 +48,7 @@ def load_script_file(path: Path) -> Source:
     except Exception as error:
         weights_only = "constants.pkl" in str(error)
         cause = "it holds what torch.save writes" if weights_only else first_line(error)[:200]
-        raise PorosError(f"{path} cannot be loaded as TorchScript ({cause}); {mend}") from error
+        raise PorosError(f"{path} cannot be loaded as TorchScript ({cause}); {fix}") from error
     return load_script(model, path.name)
 
 

@@ -10,7 +10,7 @@ import torch
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.control_flow import decided
 from poros_py.frontends.stand_ins import Irreconcilable, Size, depends_on_data, range_of
-from poros_py.frontends.torchscript import crossing
+from poros_py.frontends.torchscript import block_state
 from poros_py.frontends.torchscript.aliases import Aliases
 from poros_py.frontends.torchscript.primitives import Raised
 from poros_py.frontends.torchscript.program import IF, LOOP, Block, Step
@@ -76,10 +76,8 @@ class Interpreter:
             with coming_from(step.kind, step.location, f"call{next(self._calls)}"):
                 yield
         except Refusal as error:
-            mend = (
-                "" if ";" in str(error) else "; rewrite that line, or fix the sizes it depends on"
-            )
-            raise PorosError(f"{_named(step)} cannot be compiled: {error}{mend}") from error
+            fix = "" if ";" in str(error) else "; rewrite that line, or fix the sizes it depends on"
+            raise PorosError(f"{_named(step)} cannot be compiled: {error}{fix}") from error
 
     def _apply(self, step: Step, inputs: list[Any]) -> Sequence[Any]:
         with self._at(step):
@@ -152,7 +150,7 @@ class Interpreter:
         free = sorted(sides[0].free_slots() | sides[1].free_slots())
         names = sides[0].attributes() | sides[1].attributes()
 
-        def side(index: int) -> crossing.Block:
+        def side(index: int) -> block_state.Block:
             def run(_: Sequence[Any], values: Sequence[Any]) -> Sequence[Any]:
                 try:
                     return self.run(sides[index], dict(zip(free, values, strict=True)))
@@ -163,11 +161,11 @@ class Interpreter:
 
         with self._at(step):
             try:
-                across = crossing.Crossing(
+                passed = block_state.BlockState(
                     (), [slots[slot] for slot in free], names, self._aliases, step.location
                 )
-                results = across.branch(condition, side(0), side(1), same_sizes)
-                self._sometimes_one += [(step, size) for size in across.sometimes_one]
+                results = passed.branch(condition, side(0), side(1), same_sizes)
+                self._sometimes_one += [(step, size) for size in passed.sometimes_one]
                 return results
             except _AlwaysRaises as raising:
                 survivor = sides[1 - raising.side]
@@ -222,14 +220,14 @@ class Interpreter:
 
         with self._at(step):
             trips = None if limit is None else at_least_zero(limit - state[0])
-            across = crossing.Crossing(
+            passed = block_state.BlockState(
                 state,
                 [slots[slot] for slot in free],
                 block.attributes(),
                 self._aliases,
                 step.location,
             )
-            return across.loop(body, limit, trips, step.breaks)[2:]
+            return passed.loop(body, limit, trips, step.breaks)[2:]
 
 
 _LOOK_AT_NO_VALUES = frozenset(

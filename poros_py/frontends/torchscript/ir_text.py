@@ -152,8 +152,8 @@ def _fault(node: torch.Node) -> str | None:
     forms = [str(each) for each in private.schemas_named(kind) if "(a!) out" not in str(each)]
     if not forms:
         similar = difflib.get_close_matches(kind, private.operator_names(), n=1)
-        mend = f"did you mean {similar[0]}?" if similar else "import the library that defines it"
-        return f"{kind} is not an op that PyTorch knows; {mend}"
+        fix = f"did you mean {similar[0]}?" if similar else "import the library that defines it"
+        return f"{kind} is not an op that PyTorch knows; {fix}"
     given = ", ".join(value.type().annotation_str for value in node.inputs())
     return f"{kind} does not take ({given}); give every argument of one of {' | '.join(forms[:4])}"
 

@@ -52,8 +52,8 @@ class Interpreted(torch.nn.Module):
                 interpreter.finish([results, args, kwargs, list(self.buffers())])
                 outputs = to_python(tuple(results))
             except Refusal as error:
-                mend = "" if ";" in str(error) else "; return a tensor"
-                raise PorosError(f"{self._name} cannot be compiled: {error}{mend}") from None
+                fix = "" if ";" in str(error) else "; return a tensor"
+                raise PorosError(f"{self._name} cannot be compiled: {error}{fix}") from None
         return self._structured(outputs)
 
     def as_reference(self, model: Callable[..., Any]) -> Callable[..., Any]:

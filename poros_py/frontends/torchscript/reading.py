@@ -20,7 +20,7 @@ Locate = Callable[[torch.Node, str | None], str | None]
 _CALL = "poros::call"
 _CALL_SITE = "poros::call_site"
 _CHOICE = "prim::ModuleContainerIndex"
-_MENDS = {
+_FIXES = {
     "prim::PythonOp": "it calls back into Python; script that function, or trace the model",
     "prim::ConstantMKLDNNTensor": "the model is optimised for the CPU; give it merely frozen",
 }
@@ -233,9 +233,9 @@ def _completed(step: Step, node: torch.Node) -> Step:
     if step.kind == "aten::is_autocast_enabled" and _guards_fused_attention(node):
         return replace(step, run=lambda *_: (True,))
     schema = schema_named(node.schema())
-    if schema is None or step.kind in _MENDS:
-        mend = _MENDS.get(step.kind, "PyTorch has no such op; import the library that defines it")
-        return replace(step, run=_refusing(mend))
+    if schema is None or step.kind in _FIXES:
+        fix = _FIXES.get(step.kind, "PyTorch has no such op; import the library that defines it")
+        return replace(step, run=_refusing(fix))
     arguments = enumerate(schema.arguments)
     writes = tuple(
         index for index, each in arguments if each.alias_info and each.alias_info.is_write

@@ -48,7 +48,7 @@ def _second_apart(
 
 
 def second_tensor_after_product(rewriter: Rewriter, node: Node) -> bool:
-    """A product's generated epilogue can read another tensor wrongly.
+    """The generated epilogue of a matmul or convolution can read another tensor wrongly.
 
     That was seen where sizes vary, for a convolution's own input and for sums of convolutions.
     A sum that follows a convolution at once has a kernel of its own, which is right.
@@ -83,7 +83,7 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _fusing_product(node: Node, limit: int) -> Node | None:
-    """The product that leads here through pointwise ops whose results nothing else reads."""
+    """The matmul or convolution that leads here through pointwise ops with one user each."""
     if len(node.users) > 1 or not limit:
         return None
     if op_name(node) in (*_CONVOLUTIONS, "linear") and is_ours(node):

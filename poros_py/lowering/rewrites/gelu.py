@@ -1,4 +1,4 @@
-"""GELU after a linear layer costs as much as the product, unless it is cheap enough to fuse."""
+"""GELU after a linear layer costs as much as the matmul, unless it is cheap enough to fuse."""
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +67,7 @@ def _gelu(x: Tensor, kind: str) -> Tensor:
 
 
 def gelu_in_product(rewriter: Rewriter, node: Node) -> bool:
-    """TensorRT fuses one tanh of a polynomial into the product, if that has two axes."""
+    """TensorRT fuses one tanh of a polynomial into the matmul, if that has two axes."""
     if node.target is not aten.gelu.default or not is_half(node):
         return False
     product = source_of(node.args[0])

@@ -1,4 +1,4 @@
-"""Queries, keys and values from one product, which one kernel then splits into heads."""
+"""Queries, keys and values from one matmul, which one kernel then splits into heads."""
 
 import torch
 import torch.nn.functional as F

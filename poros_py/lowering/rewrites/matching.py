@@ -9,7 +9,7 @@ from torch.fx import Node
 from poros_py.graph.placement import Place, place_of
 from poros_py.graph.symbols import Dim, bounds, corner, evaluate
 from poros_py.graph.types import HALF_DTYPES, constant_of, named_arguments, type_of
-from poros_py.lowering.selection import Selector
+from poros_py.lowering.legalizer import Legalizer
 from poros_py.network.registry import is_built_in
 
 aten = torch.ops.aten
@@ -17,23 +17,23 @@ _RENAMINGS = (aten.alias.default, aten.clone.default, aten.contiguous.default, a
 
 
 class Rewriter:
-    def __init__(self, selector: Selector, exact_float32: bool) -> None:
+    def __init__(self, legalizer: Legalizer, exact_float32: bool) -> None:
         self.exact_float32 = exact_float32
-        self._selector = selector
+        self._legalizer = legalizer
 
-    def usual(self, size: Dim) -> int:
-        return int(evaluate(size, corner(self._selector.ranges, "opt")))
+    def opt(self, size: Dim) -> int:
+        return int(evaluate(size, corner(self._legalizer.ranges, "opt")))
 
     def largest(self, size: Dim) -> int:
-        return bounds(size, self._selector.ranges)[1]
+        return bounds(size, self._legalizer.ranges)[1]
 
     def replace(self, node: Node, function: Callable[..., Any], *args: Any) -> bool:
         """With `function(*args)`, unless some of that does not convert."""
-        return self._selector.replace([node], function, args)
+        return self._legalizer.replace([node], function, args)
 
     def replace_all(self, nodes: list[Node], function: Callable[..., Any], *args: Any) -> bool:
         """With the function's several results. `nodes` are in the graph's order."""
-        return self._selector.replace(nodes, function, args)
+        return self._legalizer.replace(nodes, function, args)
 
 
 class Convolution(NamedTuple):

@@ -30,7 +30,7 @@ def mean_as_product(rewriter: Rewriter, node: Node) -> bool:
     area = height * width
     if not isinstance(area * channels, int) or not MIN_AREA <= area <= MAX_AREA or channels % 8:
         return False
-    if rewriter.usual(batch) * channels * area < MIN_ELEMENTS or not _follows_convolution(x):
+    if rewriter.opt(batch) * channels * area < MIN_ELEMENTS or not _follows_convolution(x):
         return False
     return rewriter.replace(node, _summed, x, len(shape_of(node)) == 4)
 

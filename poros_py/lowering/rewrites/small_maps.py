@@ -35,7 +35,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def product_per_tap(rewriter: Rewriter, node: Node) -> bool:
-    """One wide product gives each tap's share, so a long sum is spread over the whole GPU."""
+    """One wide matmul gives each tap's share, so a long sum is spread over the whole GPU."""
     conv = convolution_of(node)
     if conv is None or type_of(node).dtype != torch.float16:  # The shares are rounded.
         return False

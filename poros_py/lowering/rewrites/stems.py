@@ -14,7 +14,7 @@ CHANNEL_STEP = 16
 
 
 def patches_as_product(rewriter: Rewriter, node: Node) -> bool:
-    """Windows that do not overlap are the rows of a matrix product."""
+    """Windows that do not overlap are the rows of a matmul."""
     conv = convolution_of(node)
     if conv is None or not is_half(node) or conv.inputs > FEW_CHANNELS:
         return False

@@ -3,9 +3,9 @@
 from poros_py.simulator.layers import (  # noqa: F401
     convolution,
     indexing,
+    matmul,
     normalization,
     pointwise,
-    products,
     reductions,
     resampling,
     shapes,

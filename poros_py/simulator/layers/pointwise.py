@@ -74,7 +74,7 @@ def unary(layer: Layer, x: Tensor) -> Tensor:
 @evaluates("ELEMENTWISE", in_float32=True)
 def elementwise(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
     if layer["op"] in ("MAX", "MIN") and layer.dtypes[0] in (torch.float16, torch.bfloat16):
-        a, b = b, a  # Of halves, it is the second operand's NaN that is kept.
+        a, b = b, a  # In fp16 and bf16, it is the second operand's NaN that is kept.
     return _ELEMENTWISE[layer["op"]](a, b)
 
 

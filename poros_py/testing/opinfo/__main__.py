@@ -23,7 +23,7 @@ def main(
     dtype: Annotated[list[str] | None, typer.Option(help="Default: float32.")] = None,
     dynamic: Annotated[bool, typer.Option("--dynamic", help="Give shapes ranges.")] = False,
     everything: Annotated[
-        bool, typer.Option("--all", help="Four dtypes, with fixed and with ranged shapes.")
+        bool, typer.Option("--all", help="Four dtypes, with fixed and with dynamic shapes.")
     ] = False,
     samples: Annotated[int | None, typer.Option(help="An entry. Default: all.")] = None,
     jobs: Annotated[int, typer.Option(help="Processes.")] = 1,
@@ -32,8 +32,8 @@ def main(
     """Compile OpInfo samples and compare them with PyTorch. Fails if any is wrong or raises."""
     dtypes = [getattr(torch, name) for name in dtype or (DTYPES if everything else DTYPES[:1])]
     tasks = [
-        (entry, each, ranged, samples)
-        for ranged in ((False, True) if everything else (dynamic,))
+        (entry, each, is_dynamic, samples)
+        for is_dynamic in ((False, True) if everything else (dynamic,))
         for each in dtypes
         for entry in entries or entry_names()
     ]

@@ -1,4 +1,4 @@
-"""OpInfo samples as functions of tensors, with fixed or ranged shapes."""
+"""OpInfo samples as functions of tensors, with fixed or dynamic shapes."""
 
 import functools
 import random
@@ -62,7 +62,7 @@ class Case:
         except Exception:
             return None
 
-    def ranged(self) -> list[torch.Tensor | Input]:
+    def dynamic_input(self) -> list[torch.Tensor | Input]:
         """The inputs with every size that PyTorch lets shrink made to vary, equal sizes together.
 
         Only shrinking keeps a sample valid: its indices unique, its boundaries sorted.

@@ -11,7 +11,7 @@ import torch
 
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends.request import Request
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import Input, example_of
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import HALF_DTYPES, dtype_name
@@ -133,9 +133,9 @@ def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verd
         return [_settled(case, each, case(*each)) for case, each in zip(cases, inputs, strict=True)]
 
     label = str(cases[0]) if len(cases) == 1 else f"samples {[case.index for case in cases]}"
-    inputs = tuple(case.ranged() if dynamic else case.tensors for case in cases)
+    inputs = tuple(case.dynamic_input() if dynamic else case.tensors for case in cases)
     try:
-        request = Request.of(samples, inputs, None)
+        request = CompileInputs.of(samples, inputs, None)
         compilation = Compilation(request, options)
         differences = list(_differences(compilation))
     except CheckFailed as error:
@@ -157,7 +157,7 @@ def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verd
 
 
 def _differences(compilation: Compilation) -> Iterator[str]:
-    """Verification is off, since it would mend what the suite is there to find."""
+    """Verification is off, since it would fix what the suite is there to find."""
     for assembler, assembly in zip(compilation.assemblers, compilation.assemblies, strict=True):
         for trial in trials_for(compilation.request, assembler.variant):
             coarsest = max(
@@ -180,7 +180,7 @@ def _differences(compilation: Compilation) -> Iterator[str]:
                     yield from found
 
 
-def _second_opinion(request: Request, inputs: Sequence[torch.Tensor]) -> list[Any]:
+def _second_opinion(request: CompileInputs, inputs: Sequence[torch.Tensor]) -> list[Any]:
     """On the CPU, in wider floats: half kernels round at each step, and devices differ on ties."""
     widened = [each.to("cpu", _WIDER.get(each.dtype, each.dtype), copy=True) for each in inputs]
     args, kwargs = request.signature.arguments(widened)

@@ -1,4 +1,4 @@
-"""Products of matrices."""
+"""Matmuls."""
 
 import torch
 from torch import Tensor

@@ -12,15 +12,15 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
+from poros_py.capture.functional import made_functional
+from poros_py.capture.prune_guards import prune_guards
+from poros_py.capture.recurrent import SymbolicLengths, retraced
+from poros_py.capture.retracing import functionalized
+from poros_py.capture.shape_checks import shape_checks
+from poros_py.capture.state import preserved
+from poros_py.capture.traceable import Traceable
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends.fitting import fitting_guards
-from poros_py.frontends.functional import made_functional
-from poros_py.frontends.needless import needed_guards
-from poros_py.frontends.recurrent import SymbolicLengths, retraced
-from poros_py.frontends.retracing import functionalized
 from poros_py.frontends.source import Source
-from poros_py.frontends.state import preserved
-from poros_py.frontends.traceable import Traceable
 from poros_py.graph import origin
 from poros_py.graph.guards import Guard, GuardRecorder
 from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
@@ -85,12 +85,12 @@ class Tracer:
         guards = [Guard(sympy.Eq(s, 1), "a size of 1", False) for s in sizes if sizes[s] == 1]
         guards += session.recorder.take(session.rename, ranges) if session.recorder else []
         guards += _emptiness_guards(graph, ranges, sizes)
-        fitting = {each.condition: each for each in fitting_guards(graph, ranges, sizes)}
-        needed = needed_guards(guards, [*traces, graph], ranges)
+        checks = {each.condition: each for each in shape_checks(graph, ranges, sizes)}
+        needed = prune_guards(guards, [*traces, graph], ranges)
         known = {each.condition for each in needed}
         needed += tuple(
             guard
-            for condition, guard in fitting.items()
+            for condition, guard in checks.items()
             if known.isdisjoint((condition, condition.reversed))
         )
         remove_dead_nodes(graph)
@@ -122,12 +122,12 @@ class Tracer:
             for name, each in self._signature.inputs.items()
         )
         if "DataDependent" in type(error).__name__:
-            mend = "write what depends on a tensor's values with torch.cond, or script the model"
+            fix = "write what depends on a tensor's values with torch.cond, or script the model"
         else:
-            mend = "check that the model runs on such inputs and that torch.export can trace it"
+            fix = "check that the model runs on such inputs and that torch.export can trace it"
         return PorosError(
             f"{self._source.name} cannot be captured for inputs ({inputs}): "
-            f"{type(error).__name__}: {first_line(error)[:300]}{where}; {mend}"
+            f"{type(error).__name__}: {first_line(error)[:300]}{where}; {fix}"
         )
 
     def _import(

@@ -1,4 +1,4 @@
-"""Matrix products, and what is made of them."""
+"""Matmuls, and what is made of them."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def matmul(net: Network, a: Tensor, b: Tensor) -> Tensor:
 
 @converter(aten.linear.default)
 def linear(net: Network, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # TensorRT fails to build the products of one vector with operands of two ranks.
+    # TensorRT fails to build the matmuls of one vector with operands of two ranks.
     rows = x.reshape([-1, x.shape[-1]]) if weight.ndim == 1 else x.with_rank(2)
     product = matrix_product(net, rows, weight.with_rank(2), transpose_b=True)
     product = product.reshape([*x.shape[:-1], *weight.shape[:-1]])
@@ -35,7 +35,10 @@ def addmm(net: Network, x: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: 
     if not a.dtype.is_floating_point:
         beta, alpha = int(beta), int(alpha)
     elif alpha != 1:
-        a, b = a.widened(), b.widened()  # The product may fit in a half only once it is scaled.
+        a, b = (
+            a.widened(),
+            b.widened(),
+        )  # The matmul may fit in fp16 or bf16 only once it is scaled.
     product = matmul(net, a, b) if alpha == 1 else matmul(net, a, b) * alpha
     if beta == 0:
         return product  # Not even a NaN is taken from x.
@@ -59,7 +62,7 @@ def bilinear(net: Network, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | 
 
 @decomposition(aten.cdist.default, aten._cdist_forward.default)
 def cdist(a: torch.Tensor, b: torch.Tensor, p: float = 2.0, *_: Any) -> Any:
-    """From the differences: the product that PyTorch may use loses half the digits near 0."""
+    """From the differences: the matmul that PyTorch may use loses half the digits near 0."""
     differences = a.unsqueeze(-2) - b.unsqueeze(-3)
     return torch.linalg.vector_norm(differences, p, dim=differences.ndim - 1)
 
@@ -81,7 +84,5 @@ def matrix_product(net: Network, a: Tensor, b: Tensor, transpose_b: bool = False
         return net.matmul(a, b, transpose_b)
     terms = a.unsqueeze(-2) * (b if transpose_b else b.transpose(-1, -2)).unsqueeze(-3)
     if terms.numel().max > MAX_INTEGER_TERMS:
-        raise Unsupported(
-            "TensorRT has no integer matrix product, and this one is too large to sum"
-        )
+        raise Unsupported("TensorRT has no integer matmul, and this one is too large to sum")
     return terms.amax(-1) if a.dtype == torch.bool else terms.sum(-1)

@@ -37,7 +37,7 @@ class _TraceAgain(Exception):
     pass
 
 
-class Crossing:
+class BlockState:
     """`free` are the outer values that the blocks use, and `names` the attributes."""
 
     def __init__(

@@ -10,13 +10,12 @@ import torch
 from poros_py.errors import PorosError
 from poros_py.frontends.load import load_source, parameter_names
 from poros_py.frontends.source import DeclaredInput, Source
-from poros_py.frontends.state import device_of
 from poros_py.graph.inputs import Input, example_of
 from poros_py.graph.signature import Signature
 
 
 @dataclass(frozen=True)
-class Request:
+class CompileInputs:
     source: Source
     signature: Signature
     given: list[torch.Tensor | Input]
@@ -42,7 +41,7 @@ class Request:
         return [each.device if is_placed and each is not None else self.device for each in examples]
 
     @staticmethod
-    def of(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> "Request":
+    def of(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> "CompileInputs":
         if isinstance(inputs, torch.Tensor | Input):
             inputs = (inputs,)
         if not isinstance(inputs, tuple | list | None):
@@ -57,9 +56,9 @@ class Request:
         signature = Signature(parameter_names(source), args, kwargs)
         given = signature.flatten(args, kwargs)
         gpus = [each.device for each in map(example_of, given) if each is not None and each.is_cuda]
-        device = device_of(source.traceable) or (gpus[0] if gpus else torch.device("cpu"))
+        device = _device_of(source.traceable) or (gpus[0] if gpus else torch.device("cpu"))
         is_loaded = isinstance(model, str | os.PathLike) or source.framework == "Paddle"
-        return Request(source, signature, given, device, is_loaded and device.type == "cpu")
+        return CompileInputs(source, signature, given, device, is_loaded and device.type == "cpu")
 
 
 def _fixed(declared: DeclaredInput) -> Input:
@@ -71,3 +70,8 @@ def _fixed(declared: DeclaredInput) -> Input:
         )
     sizes = [size for size in declared.shape if size is not None]
     return Input(min=sizes, max=sizes, dtype=declared.dtype)
+
+
+def _device_of(model: torch.nn.Module) -> torch.device | None:
+    """Where the model's weights are, if it has any."""
+    return next((tensor.device for tensor in [*model.parameters(), *model.buffers()]), None)

@@ -10,9 +10,9 @@ import sympy
 import torch
 from torch.fx.node import map_aggregate
 
+from poros_py.capture.merging import merged
+from poros_py.capture.tracing import Tracer
 from poros_py.errors import PorosError
-from poros_py.frontends.merging import merged
-from poros_py.frontends.tracing import Tracer
 from poros_py.graph.guards import Guard, all_hold, first_broken, probe_points
 from poros_py.graph.symbols import Range, Ranges, Sizes, Symbolic, bounds, corner, plain
 from poros_py.graph.torch_private import pytree
@@ -52,7 +52,7 @@ def capture(tracer: Tracer, ranges: Ranges) -> Captured:
             continue
         variants, traces = _joined(variants, variant), traces + 1
         if len(variants) > MAX_VARIANTS or traces > _MAX_TRACES:
-            raise _narrowed(broken, f"the model takes over {MAX_VARIANTS} forms within it")
+            raise _narrowed(broken, f"the model takes over {MAX_VARIANTS} graph variants within it")
     return Captured([_narrow(variant) for variant in variants], requirements)
 
 
@@ -64,11 +64,11 @@ def _joined(variants: Sequence[Variant], new: Variant) -> list[Variant]:
 
 
 def _first_trace(tracer: Tracer, ranges: Ranges) -> Variant:
-    usual = corner(ranges, "opt")
-    if 1 in usual.values():
+    opt = corner(ranges, "opt")
+    if 1 in opt.values():
         with contextlib.suppress(PorosError):
-            return tracer.trace({symbol: max(size, 2) for symbol, size in usual.items()})
-    return tracer.trace(usual)
+            return tracer.trace({symbol: max(size, 2) for symbol, size in opt.items()})
+    return tracer.trace(opt)
 
 
 def _trace_for(tracer: Tracer, sizes: Sizes, known: Sequence[Variant]) -> Variant:
@@ -113,7 +113,7 @@ def _narrow(variant: Variant) -> Variant:
 
 
 def _tighten(symbol: sympy.Symbol, variant: Variant) -> Range:
-    low, usual, high = variant.ranges[symbol]
+    low, opt, high = variant.ranges[symbol]
     guards = [guard for guard in variant.guards if guard.condition.free_symbols == {symbol}]
 
     def first_allowed(values: range) -> int:
@@ -121,7 +121,7 @@ def _tighten(symbol: sympy.Symbol, variant: Variant) -> Range:
         return next(allowed, values[0])
 
     low, high = first_allowed(range(low, high + 1)), first_allowed(range(high, low - 1, -1))
-    return Range(low, first_allowed(range(min(max(usual, low), high), high + 1)), high)
+    return Range(low, first_allowed(range(min(max(opt, low), high), high + 1)), high)
 
 
 def _substitute(graph: torch.fx.Graph, same: dict[sympy.Symbol, Any], ranges: Ranges) -> None:

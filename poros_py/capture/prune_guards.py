@@ -32,7 +32,7 @@ _EVERY_BLOCK_ONCE = {
 }
 
 
-def needed_guards(
+def prune_guards(
     guards: Sequence[Guard], graphs: Sequence[Graph], ranges: Ranges
 ) -> tuple[Guard, ...]:
     if not any(guard.inside_op for guard in guards):
@@ -55,7 +55,7 @@ def needed_guards(
             failures.add(index)
         return index not in failures
 
-    def is_needless(witnesses: Set[int]) -> bool:
+    def is_redundant(witnesses: Set[int]) -> bool:
         if all(map(shapes_hold, {min(witnesses), max(witnesses)})):
             return True
         # Another guard may be to blame, so ask again where fewest others are broken.
@@ -64,15 +64,15 @@ def needed_guards(
         return all(map(shapes_hold, {min(cleanest), max(cleanest)})) and not cleanest & failures
 
     excluded: set[int] = set()
-    needless = []
+    redundant = []
     for breaking in filter(None, groups):
-        if not breaking <= excluded and is_needless(breaking - excluded):
-            needless.append(breaking)
+        if not breaking <= excluded and is_redundant(breaking - excluded):
+            redundant.append(breaking)
         else:
             excluded |= breaking
     # A failure that no needed guard accounts for leaves all that it breaks under suspicion.
     unexplained = failures - excluded
-    dropped = {guard for each in needless if not each & unexplained for guard in groups[each]}
+    dropped = {guard for each in redundant if not each & unexplained for guard in groups[each]}
     return tuple(guard for guard in guards if guard not in dropped)
 
 

@@ -30,7 +30,7 @@ def test_integers_are_exact():
 def test_a_large_integer_product_falls_back():
     x = torch.randint(9, (512, 512))
     (fallback,) = poros.compile(lambda x: x @ x, (x,), verify=False).report.fallbacks
-    assert "no integer matrix product" in fallback.reason
+    assert "no integer matmul" in fallback.reason
 
 
 def test_scaled_sums():

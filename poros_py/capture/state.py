@@ -34,8 +34,3 @@ def preserved(model: torch.nn.Module, written: Iterable[torch.Tensor] = ()) -> I
 
 def _differs(now: Any, before: Any) -> bool:
     return now.keys() != before.keys() or any(now[key] is not before[key] for key in now)
-
-
-def device_of(model: torch.nn.Module) -> torch.device | None:
-    """Where the model's weights are, if it has any."""
-    return next((tensor.device for tensor in [*model.parameters(), *model.buffers()]), None)

@@ -12,7 +12,7 @@ from poros_py.runtime.context import ALIGNMENT, Context, is_plain
 from poros_py.runtime.cuda import CudaGraph, Event, copy_bytes, use_device
 
 
-class Workspace:
+class ExecutionPool:
     """Calls run one after another on the GPU, whatever their streams. Hold `lock` to use it."""
 
     def __init__(self, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Matrix products. TensorRT-RTX rounds their float32 operands to TF32, whatever its flags say."""
+"""Matmuls. TensorRT-RTX rounds their float32 operands to TF32, whatever its flags say."""
 
 import torch
 from torch import Tensor

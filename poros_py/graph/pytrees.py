@@ -1,4 +1,4 @@
-"""Nests of tuples, lists, dicts and classes, told apart by name so that a file can hold them."""
+"""Pytrees of tuples, lists, dicts and classes, told apart by name so that a file can hold them."""
 
 import collections
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any
 
-from poros_py.graph.torch_private import pytree, registered_nest_types
+from poros_py.graph.torch_private import pytree, registered_pytree_types
 
 Outline = Any
 """None for a leaf; else the class's module and name, its keys, its context and its children."""
@@ -48,7 +48,7 @@ def outline_of(tree: Any) -> Outline:
 
 def _keys_of(tree: Any) -> list[Any]:
     count = tree.num_children
-    node = registered_nest_types()[tree.type]
+    node = registered_pytree_types()[tree.type]
     if node.flatten_with_keys_fn is None:
         return list(range(count))
     keyed, _ = node.flatten_with_keys_fn(node.unflatten_fn(list(range(count)), tree.context))
@@ -60,7 +60,7 @@ def tree_of(outline: Outline) -> Any:
     if outline is None:
         return pytree.tree_structure(0)
     module, name, keys, context, children = outline
-    known = {(each.__module__, each.__qualname__): each for each in registered_nest_types()}
+    known = {(each.__module__, each.__qualname__): each for each in registered_pytree_types()}
     kind: Any = known.get((module, name))
     if kind is None or issubclass(kind, Record):
         if context is None and all(isinstance(key, str) for key in keys):

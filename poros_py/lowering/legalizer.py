@@ -42,7 +42,7 @@ MAX_DEPTH = 12
 ASKED_FOR = "torch_ops asks for it in PyTorch"
 
 
-class Selector:
+class Legalizer:
     """`kept` gives the reason for each captured node, by its key, that is to stay in PyTorch."""
 
     def __init__(self, ranges: Ranges, kept: Mapping[int, str], torch_ops: Set[str]) -> None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import poros_py as poros
 from poros_py import Input, PorosError
-from poros_py.frontends.fitting import fitting_guards
+from poros_py.capture.shape_checks import shape_checks
 from poros_py.graph.origin import Origin
 from poros_py.graph.types import TensorType
 from poros_py.testing import assert_matches, check
@@ -25,7 +25,7 @@ def filled(x, mask):
     return y
 
 
-def ranged(dtype, rank):
+def dynamic_input(dtype, rank):
     return Input(min=(2,) * rank, opt=(3,) * rank, max=(3,) * rank, dtype=dtype)
 
 
@@ -51,7 +51,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_every_call_in_range_is_answered_or_refused_as_by_pytorch(name, tmp_path):
     model, operands = CASES[name]
-    check(model, [ranged(*each) for each in operands]).save(tmp_path / "model.poros")
+    check(model, [dynamic_input(*each) for each in operands]).save(tmp_path / "model.poros")
     compiled = poros.load(tmp_path / "model.poros")
     refused = 0
     for shapes in itertools.product(*(itertools.product((2, 3), repeat=n) for _, n in operands)):
@@ -107,15 +107,17 @@ def test_an_assignment_fits_just_where_pytorch_takes_it(index_shapes, value_shap
         put.target(*args[:2], torch.zeros([*itertools.dropwhile((1).__eq__, value_shape)]))
     except (RuntimeError, IndexError):
         with pytest.raises(PorosError, match="do not fit"):
-            list(fitting_guards(graph, {}, {}))
+            list(shape_checks(graph, {}, {}))
     else:
-        assert not list(fitting_guards(graph, {}, {}))
+        assert not list(shape_checks(graph, {}, {}))
 
 
 def test_sizes_that_are_tried_and_fail_log_nothing(caplog, monkeypatch):
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    compiled = check(lambda x, i: x.scatter(0, i, 1.0), (ranged(FLOAT, 2), ranged(INDEX, 2)))
+    compiled = check(
+        lambda x, i: x.scatter(0, i, 1.0), (dynamic_input(FLOAT, 2), dynamic_input(INDEX, 2))
+    )
     with pytest.raises(PorosError, match="the model needs"):
         compiled(torch.randn(2, 2), sample(INDEX, (2, 3)))
     assert not [record for record in caplog.records if record.name == logger.name]

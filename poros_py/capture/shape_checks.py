@@ -26,7 +26,7 @@ Pairs = Iterator[tuple[Size, Size]]
 """Sizes that must be equal."""
 
 
-def fitting_guards(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:
+def shape_checks(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:
     """Raises if some operands do not fit at the traced sizes."""
     for node in all_nodes(graph):
         rule = _RULES.get(getattr(node.target, "overloadpacket", None))
