@@ -11,8 +11,8 @@ from torch.fx import Graph, Node
 
 from poros_py.assembly.scheduling import Scheduler
 from poros_py.errors import BuildError, Unsupported
+from poros_py.graph.metadata import Place, annotate, key_of, place_of, reason_of
 from poros_py.graph.origin import origin_of
-from poros_py.graph.placement import Place, place_of
 from poros_py.graph.types import all_nodes, copy_graph, type_of
 from poros_py.graph.variant import Variant
 from poros_py.lowering.affine import fold_affine
@@ -65,7 +65,7 @@ class Assembly:
     @property
     def fallbacks(self) -> list[Fallback]:
         nodes = (node for node in all_nodes(self.graph) if place_of(node) is Place.TORCH)
-        return [explained(node, node.meta["reason"]) for node in nodes]
+        return [explained(node, reason_of(node)) for node in nodes]
 
 
 def explained(node: Node, reason: str) -> Fallback:
@@ -91,7 +91,7 @@ class Assembler:
         self.nodes = list(all_nodes(variant.graph))
         """The captured nodes. A node's key is its position here."""
         for key, node in enumerate(self.nodes):
-            node.meta["key"] = key
+            annotate(node, key=key)
 
     def assemble(self, overrides: Overrides) -> Assembly:
         failures = 0
@@ -100,7 +100,7 @@ class Assembler:
                 return self._assemble(overrides)
             except _PartFails as failure:
                 failures += 1
-                keys = {node.meta["key"] for node in failure.part.nodes}
+                keys = {key_of(node) for node in failure.part.nodes}
                 reason = failure.reason
                 if failures < MAX_BUILD_FAILURES:
                     keys, reason = self._culprits(failure)
@@ -156,7 +156,7 @@ class Assembler:
 
         end = ends[bisect.bisect_left(ends, True, hi=len(ends) - 1, key=fails)]
         alike = [node for node in nodes if _outline(node) == _outline(nodes[end - 1])]
-        return {node.meta["key"] for node in alike}, reasons[end]
+        return {key_of(node) for node in alike}, reasons[end]
 
 
 def _is_whole(node: Node) -> bool:

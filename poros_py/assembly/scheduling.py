@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from poros_py.graph.evaluation import CONTROL_FLOW, attribute_of
-from poros_py.graph.placement import Place, place_of
+from poros_py.graph.evaluation import CONTROL_FLOW
+from poros_py.graph.metadata import Place, attribute_of, place_of
 from poros_py.graph.types import type_of
 from poros_py.graph.variant import Variant
 from poros_py.lowering.partition import Part, partition

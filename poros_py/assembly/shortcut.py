@@ -14,6 +14,7 @@ from torch.fx import Graph
 
 from poros_py.assembly.assembler import Assembly, Overrides
 from poros_py.errors import PorosError
+from poros_py.graph.metadata import annotate
 from poros_py.graph.types import TensorType, type_of
 from poros_py.graph.variant import Variant
 from poros_py.network.plan import Plan
@@ -88,7 +89,8 @@ def assembly_by(
     graph = Graph()
     for name, type in shortcut.types.items():
         node = graph.placeholder(name)
-        node.name, node.meta["type"] = name, type
+        node.name = name
+        annotate(node, type=type)
     step = Step(engine, tuple(map(Value, shortcut.operands)), {}, shortcut.results)
     schedule = Schedule(shortcut.inputs, [step], tuple(map(Value, shortcut.outputs)))
     device = site.pool.device

@@ -12,8 +12,9 @@ import torch
 from torch.fx import Graph, Node
 
 from poros_py.graph.guards import all_hold, probe_points
+from poros_py.graph.metadata import attribute_of, block_of, names_of
 from poros_py.graph.symbols import Sizes, Symbolic, evaluate
-from poros_py.graph.types import TensorType, has_effect, named_arguments, type_of
+from poros_py.graph.types import TensorType, constant_of, has_effect, named_arguments, type_of
 from poros_py.graph.variant import Variant
 
 aten = torch.ops.aten
@@ -67,8 +68,8 @@ class _Work:
 
     def _value(self, node: Node, values: dict[Node, int]) -> int:
         type = self._described(type_of(node), values)
-        if "block" in node.meta:
-            return self._number(self.of(node.meta["block"]))
+        if block := block_of(node):
+            return self._number(self.of(block))
         if node.op == "get_attr":
             return self._number(self._identity(node))
         if getattr(node.target, "overloadpacket", None) in _RENAMINGS:
@@ -98,11 +99,11 @@ class _Work:
         return self._number(repr([evaluate(expr, sizes) for sizes in self._points]))
 
     def _identity(self, node: Node) -> Any:
-        value = node.meta.get("constant")
+        value = constant_of(node)
         if value is None:
-            return "object", id(node.meta.get("state", node.meta.get("object")))
+            return "object", id(attribute_of(node))
         # Weights that are equal now may be given different values later.
-        alike = self._tensors.setdefault((type_of(node), *node.meta.get("names", ())), [])
+        alike = self._tensors.setdefault((type_of(node), *names_of(node)), [])
         found = next((each for each in alike if each is value or each.equal(value)), None)
         if found is None:
             alike.append(found := value)

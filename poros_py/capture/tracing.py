@@ -24,6 +24,7 @@ from poros_py.frontends.source import Source
 from poros_py.graph import origin
 from poros_py.graph.guards import Guard, GuardRecorder
 from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
+from poros_py.graph.metadata import annotate, make_state, names_of
 from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
 from poros_py.graph.torch_private import (
@@ -146,7 +147,7 @@ class Tracer:
         for spec, traced in zip(signature.input_specs, program.graph.nodes, strict=False):
             if spec.kind == InputKind.USER_INPUT:
                 node = operands[spec.arg.name] = graph.placeholder(spec.arg.name)
-                node.meta["type"] = next(inputs)
+                annotate(node, type=next(inputs))
                 continue
             weight = weights.get(spec.target or "")
             if not isinstance(weight, torch.Tensor):
@@ -158,9 +159,9 @@ class Tracer:
                 written.append(weight)
             copy = self._copy(str(spec.target), weight) if traced.users else weight
             node = operands[spec.target] = add_constant(graph, copy, spec.arg.name)
-            node.meta["names"] = self._names.get(_memory_of(weight), [])
+            annotate(node, names=self._names.get(_memory_of(weight), []))
             if spec.target in targets:
-                node.meta["state"] = node.meta.pop("constant")
+                make_state(node)
         results = importer.copy(program.graph_module, list(operands.values()), graph)
         pairs = list(zip(targets, results, strict=True))
         for target, value in pairs:
@@ -171,9 +172,7 @@ class Tracer:
 
     def unused_weights(self, variants: Sequence[Variant]) -> frozenset[str]:
         """Those that share no memory with a weight that a graph reads."""
-        used = {
-            name for each in variants for x in each.graph.nodes for name in x.meta.get("names", ())
-        }
+        used = {name for each in variants for x in each.graph.nodes for name in names_of(x)}
         read = {_memory_of(weight)[0] for weight, _ in self._copies.values()}
         idle = (names for (storage, *_), names in self._names.items() if storage not in read)
         return frozenset(name for names in idle for name in names) - used

@@ -14,9 +14,10 @@ from poros_py.capture.merging import merged
 from poros_py.capture.tracing import Tracer
 from poros_py.errors import PorosError
 from poros_py.graph.guards import Guard, all_hold, first_broken, probe_points
+from poros_py.graph.metadata import annotate
 from poros_py.graph.symbols import Range, Ranges, Sizes, Symbolic, bounds, corner, plain
 from poros_py.graph.torch_private import pytree
-from poros_py.graph.types import TensorType, all_nodes
+from poros_py.graph.types import TensorType, all_nodes, type_of
 from poros_py.graph.variant import Variant
 
 MAX_VARIANTS = 8
@@ -141,8 +142,9 @@ def _substitute(graph: torch.fx.Graph, same: dict[sympy.Symbol, Any], ranges: Ra
 
     for node in all_nodes(graph):
         node.args, node.kwargs = map_aggregate((node.args, node.kwargs), argument)
-        node.meta["type"] = pytree.tree_map_only(
+        type = pytree.tree_map_only(
             TensorType,
             lambda each: TensorType(each.dtype, tuple(map(dim, each.shape))),
-            node.meta.get("type"),
+            type_of(node),
         )
+        annotate(node, type=type)

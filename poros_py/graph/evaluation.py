@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from poros_py.graph.metadata import attribute_of, block_of
 from poros_py.graph.symbols import Sizes, Symbolic, evaluate
 from poros_py.graph.types import tensor_types
 
@@ -68,8 +69,8 @@ def run_graph(
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     last_user = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
     for node in graph.nodes:
-        if "block" in node.meta:
-            values[node] = functools.partial(run_block, node.meta["block"])
+        if block := block_of(node):
+            values[node] = functools.partial(run_block, block)
         elif node.op == "get_attr":
             values[node] = attribute_of(node)
         elif node.op == "call_function" and (node.users or tensor_types(node)):
@@ -79,7 +80,3 @@ def run_graph(
             if last_user[operand] is node and node.op != "output":
                 values.pop(operand, None)
     return run_node(graph.output_node(), values, sizes)
-
-
-def attribute_of(node: Node) -> Any:
-    return next(node.meta[kind] for kind in ("constant", "state", "object") if kind in node.meta)

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from poros_py.errors import Unsupported
+from poros_py.graph.metadata import annotate
 from poros_py.graph.origin import Origin
 from poros_py.graph.symbols import Symbolic, plain
 from poros_py.graph.torch_private import assert_scalar, expression_as_made, storage_id
@@ -92,7 +93,7 @@ class Importer:
         self, graph: Graph, like: Node, target: Any, args: Any, kwargs: Any, type: Any
     ) -> Node:
         node = graph.create_node("call_function", target, tuple(args), dict(kwargs), like.name)
-        node.meta.update(type=type, origin=self._origin(like))
+        annotate(node, type=type, origin=self._origin(like))
         return node
 
     def _as_traced(self, node: Node, values: dict[Node, Any], graph: Graph) -> Any:
@@ -117,13 +118,13 @@ class Importer:
             return add_constant(graph, value.detach().cpu())
         node = graph.create_node("get_attr", "block")
         if not isinstance(value, GraphModule):
-            node.meta["object"] = value
+            annotate(node, object=value)
             return node
-        block = node.meta["block"] = Graph()
+        annotate(node, block=(block := Graph()))
         operands = []
         for placeholder in value.graph.find_nodes(op="placeholder"):
             operands.append(block.placeholder(placeholder.name))
-            operands[-1].meta["type"] = self.type(placeholder.meta.get("val"))
+            annotate(operands[-1], type=self.type(placeholder.meta.get("val")))
         results = self.copy(value, operands, block)
         block.output(tuple(results) if isinstance(results, list | tuple) else results)
         return node

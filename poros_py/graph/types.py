@@ -1,4 +1,4 @@
-"""The type of each value in the graph, and the accessors of a node's metadata."""
+"""The type of each value in the graph, and what its nodes hold and do."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
+from poros_py.graph.metadata import annotate, block_of, metadata
 from poros_py.graph.symbols import Dim, Sizes, evaluate
 from poros_py.graph.torch_private import OpOverload, pytree, schema_of
 
@@ -41,7 +42,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def type_of(node: Node) -> Any:
     """A `TensorType`, a list of types, or None for what is neither."""
-    return node.meta.get("type")
+    return metadata(node).get("type")
 
 
 def tensor_types(node: Node) -> list[TensorType]:
@@ -50,21 +51,20 @@ def tensor_types(node: Node) -> list[TensorType]:
 
 def constant_of(node: Node) -> torch.Tensor | None:
     """The value of a weight. A buffer that the model writes to is not one."""
-    value: torch.Tensor | None = node.meta.get("constant")
-    return value
+    return metadata(node).get("constant")
 
 
 def add_constant(graph: Graph, value: torch.Tensor, name: str = "constant") -> Node:
     node = graph.create_node("get_attr", "constant", name=name)
-    node.meta.update(constant=value, type=TensorType(value.dtype, tuple(value.shape)))
+    annotate(node, constant=value, type=TensorType(value.dtype, tuple(value.shape)))
     return node
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:
     """The nodes of the graph and of the blocks of its branches and loops."""
     for node in graph.nodes:
-        if "block" in node.meta:
-            yield from all_nodes(node.meta["block"])
+        if block := block_of(node):
+            yield from all_nodes(block)
         yield node
 
 
@@ -102,8 +102,8 @@ def has_effect(node: Node) -> bool:
     return node.op == "call_function" and any(
         has_effect(inner)
         for operand in node.all_input_nodes
-        if "block" in operand.meta
-        for inner in operand.meta["block"].nodes
+        if (block := block_of(operand))
+        for inner in block.nodes
     )
 
 
@@ -113,6 +113,6 @@ def copy_graph(graph: Graph) -> Graph:
     nodes: dict[Node, Node] = {}
     for node in graph.nodes:
         nodes[node] = copied.node_copy(node, nodes.__getitem__)
-        if "block" in node.meta:
-            nodes[node].meta["block"] = copy_graph(node.meta["block"])
+        if block := block_of(node):
+            annotate(nodes[node], block=copy_graph(block))
     return copied

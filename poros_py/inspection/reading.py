@@ -9,8 +9,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from poros_py.assembly.assembler import Assembly
+from poros_py.graph.metadata import Place, block_of, key_of, metadata, place_of, reason_of
 from poros_py.graph.origin import UNKNOWN, origin_of
-from poros_py.graph.placement import Place, place_of
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import size_symbol
 from poros_py.graph.types import all_nodes, type_of
@@ -77,7 +77,7 @@ def _flow(graph: Graph) -> Iterator[tuple[Node, Sequence[Node]]]:
             continue
         operands = node.all_input_nodes
         passed = [each for arg in node.args if isinstance(arg, list | tuple) for each in arg]
-        for block in [each.meta["block"] for each in operands if "block" in each.meta]:
+        for block in filter(None, map(block_of, operands)):
             for inner, outer in zip(block.find_nodes(op="placeholder"), passed, strict=False):
                 yield inner, [outer] if isinstance(outer, Node) else []
             yield from _flow(block)
@@ -103,9 +103,9 @@ def _source_ops(
 ) -> tuple[list[Op], dict[int, int]]:
     """Also gives the position of the source op of each captured node, by its key."""
     level, by_key, previous = _Level(captured, signature), {}, None
-    survivors = {node.meta.get("key") for node in all_nodes(lowered) if _is_op(node)}
+    survivors = {metadata(node).get("key") for node in all_nodes(lowered) if _is_op(node)}
     for node, operands in level.nodes():
-        if not _is_op(node) or not (operands or node.meta["key"] in survivors):
+        if not _is_op(node) or not (operands or key_of(node) in survivors):
             continue  # What is computed from constants alone shows as its users' parameter.
         origin = origin_of(node)
         if (origin, node.graph) != previous:
@@ -113,7 +113,7 @@ def _source_ops(
         position, op, previous = len(level.ops) - 1, level.ops[-1], (origin, node.graph)
         op.operands = tuple(sorted({*op.operands, *operands} - {position}))
         op.result = type_text(type_of(node)) or op.result
-        level.makers[node], by_key[node.meta["key"]] = (position,), position
+        level.makers[node], by_key[key_of(node)] = (position,), position
     return level.finish(), by_key
 
 
@@ -135,8 +135,8 @@ def _aten_ops(
                 operands,
                 _PLACES.get(place_of(node), "host"),
                 _location(node),
-                printable(node.meta.get("reason", "")),
-                by_key.get(node.meta.get("key", -1)),
+                printable(reason_of(node)),
+                by_key.get(metadata(node).get("key", -1)),
                 *describing.arguments_of(node, symbols),
             )
             by_node[node] = level.add(op, node)
@@ -217,4 +217,4 @@ def _networks(graph: Graph, schedule: Schedule) -> Iterator[tuple[Node, _Network
         else:
             for operand, argument in zip(named[step.results[0]].args, step.args, strict=True):
                 if isinstance(argument, Schedule) and isinstance(operand, Node):
-                    yield from _networks(operand.meta["block"], argument)
+                    yield from _networks(metadata(operand)["block"], argument)

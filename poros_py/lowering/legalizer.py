@@ -11,8 +11,16 @@ from torch.fx import Graph, Node
 
 from poros_py.errors import Unsupported
 from poros_py.graph.evaluation import CONTROL_FLOW
+from poros_py.graph.metadata import (
+    Place,
+    annotate,
+    block_of,
+    keep_in_torch,
+    key_of,
+    metadata,
+    place_of,
+)
 from poros_py.graph.origin import origin_of
-from poros_py.graph.placement import Place, keep_in_torch, place_of
 from poros_py.graph.symbols import Ranges
 from poros_py.graph.torch_private import HigherOrderOperator, OpOverload, pytree
 from poros_py.graph.types import (
@@ -58,9 +66,9 @@ class Legalizer:
 
     def run(self, graph: Graph) -> None:
         for node in list(graph.nodes):
-            if "block" in node.meta:
+            if block := block_of(node):
                 if all(user.target in CONTROL_FLOW for user in node.users):
-                    self.run(node.meta["block"])
+                    self.run(block)
             elif node.op == "placeholder":
                 _replace_if_empty(node)
             elif node.op == "call_function" and (node.users or has_effect(node)):
@@ -76,9 +84,10 @@ class Legalizer:
         for operand in call.all_input_nodes:
             if operand.op == "get_attr" and operand > call:
                 call.prepend(operand)
-        call.meta.update(nodes[0].meta, type=types)
+        annotate(call, **metadata(nodes[0]))
+        annotate(call, type=types)
         for result, type in zip(results, types, strict=True):
-            result.meta["type"] = type
+            annotate(result, type=type)
         holder = graph.call_function(tuple, (results,))
         listing = self._listings.setdefault(function, lambda *a: pytree.tree_leaves(function(*a)))
         is_done = self._decompose(call, listing, ()) is None
@@ -94,9 +103,9 @@ class Legalizer:
 
     def _select(self, node: Node) -> None:
         if _is_bookkeeping(node):
-            node.meta["place"] = Place.HOST
-        elif node.target is not operator.getitem and node.meta["key"] in self._kept:
-            keep_in_torch(node, self._kept[node.meta["key"]])
+            annotate(node, place=Place.HOST)
+        elif node.target is not operator.getitem and key_of(node) in self._kept:
+            keep_in_torch(node, self._kept[key_of(node)])
         elif reason := self._lower(node, ()):
             keep_in_torch(node, reason)
 
@@ -106,7 +115,7 @@ class Legalizer:
             return None
         if node.target is operator.getitem:
             parent: Any = node.args[0]
-            node.meta["place"] = Place.ENGINE if place_of(parent) is Place.ENGINE else Place.HOST
+            annotate(node, place=Place.ENGINE if place_of(parent) is Place.ENGINE else Place.HOST)
             return None
         if self._torch_ops and not self._torch_ops.isdisjoint(_names(node)):
             return ASKED_FOR
@@ -115,7 +124,7 @@ class Legalizer:
         if has_effect(node):
             return "it writes in place"
         if (reason := why_not(node, self.ranges)) is None:
-            node.meta["place"] = Place.ENGINE
+            annotate(node, place=Place.ENGINE)
             return None
         if beyond_engines(node, self.ranges) or node.target in within or len(within) > MAX_DEPTH:
             return reason
@@ -135,7 +144,7 @@ class Legalizer:
                 # It holds the results while the nodes that make them are replaced in their turn.
                 holder = graph.call_function(tuple, (results,))
             for inner in _between(before, holder):
-                inner.meta["key"] = node.meta["key"]
+                annotate(inner, key=key_of(node))
                 if inner.op != "call_function" or not inner.users or _is_bookkeeping(inner):
                     continue
                 if reason := self._lower(inner, within):

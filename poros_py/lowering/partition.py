@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from poros_py.graph.placement import Place, keep_in_torch, place_of
+from poros_py.graph.metadata import Place, annotate, keep_in_torch, place_of
 from poros_py.graph.types import has_effect
 from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS, op_name
 
@@ -38,7 +38,7 @@ def partition(graph: Graph, drop_tiny: bool, min_ops: int | None) -> list[Part]:
     small = "is slower than PyTorch" if min_ops is None else f"has fewer than {min_ops} ops"
     for node in (node for part in tiny for node in part.nodes):
         if node.target is operator.getitem:
-            node.meta["place"] = Place.HOST
+            annotate(node, place=Place.HOST)
         else:
             keep_in_torch(node, f"it converts, but an engine this small {small}")
     return [piece for part in (_stages(graph) if tiny else parts) for piece in _pieces(part)]

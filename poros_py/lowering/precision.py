@@ -15,8 +15,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from poros_py.graph.metadata import Place, annotate, key_of, place_of
 from poros_py.graph.origin import origin_of
-from poros_py.graph.placement import Place, place_of
 from poros_py.graph.symbols import Ranges
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import (
@@ -76,7 +76,7 @@ class _Recaster:
             if node.target is operator.getitem:
                 parent: Any = node.args[0]
                 if parent in self._moved and type_of(node).dtype == self._old:
-                    node.meta["type"] = type_of(parent)[node.args[1]]
+                    annotate(node, type=type_of(parent)[node.args[1]])
                     self._moved.add(node)
             elif not (place_of(node) is Place.ENGINE and self._wants(node) and self._move(node)):
                 self._cast_operands(node, self._old, self._moved)
@@ -94,9 +94,10 @@ class _Recaster:
             return False  # It names the dtype.
         behind = {each for each in node.all_input_nodes if type_of(each).dtype == self._old}
         self._cast_operands(node, self._new, behind)
-        node.meta["type"] = pytree.tree_map_only(TensorType, self._retyped, type)
+        annotate(node, type=pytree.tree_map_only(TensorType, self._retyped, type))
         if why_not(node, self._ranges):
-            node.args, node.kwargs, node.meta["type"] = args, kwargs, type
+            node.args, node.kwargs = args, kwargs
+            annotate(node, type=type)
             return False
         if type_of(node) != type:
             self._moved.add(node)
@@ -123,11 +124,12 @@ class _Recaster:
                         torch.ops.aten._to_copy.default, (operand,), {"dtype": dtype}
                     )
                     owner = operand if dtype == self._old else user
-                    cast.meta.update(
+                    annotate(
+                        cast,
                         type=TensorType(dtype, type_of(operand).shape),
                         place=Place.ENGINE,
                         origin=origin_of(owner),
-                        key=owner.meta["key"],
+                        key=key_of(owner),
                     )
             self._casts[operand, dtype] = cast
         return self._casts[operand, dtype]
@@ -140,7 +142,7 @@ class _Narrower(_Recaster):
 
     def _wants(self, node: Node) -> bool:
         name = op_name(node)
-        if name in _WIDE or name in _CASTS or node.meta["key"] in self._precise:
+        if name in _WIDE or name in _CASTS or key_of(node) in self._precise:
             return False
         operands = [each for each in node.all_input_nodes if type_of(each).dtype.is_floating_point]
         computed = [each for each in operands if constant_of(each) is None]

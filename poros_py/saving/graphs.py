@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from poros_py.errors import PorosError
 from poros_py.graph.guards import Guard
+from poros_py.graph.metadata import annotate, attribute_of, make_state, metadata, names_of, state_of
 from poros_py.graph.origin import Origin
 from poros_py.graph.pytrees import outline_of, tree_of
 from poros_py.graph.signature import Layout
@@ -37,7 +38,7 @@ class GraphWriter:
         return list(map(self._node, graph.nodes))
 
     def _node(self, node: Node) -> Any:
-        meta = node.meta
+        meta = metadata(node)
         data = {"name": node.name, "type": encoded(meta.get("type"))}
         if node.op == "placeholder":
             return {"kind": "input", **data}
@@ -63,8 +64,8 @@ class GraphWriter:
         return {
             "kind": kind,
             **data,
-            "tensor": self._key(meta[kind]),
-            "names": meta.get("names", []),
+            "tensor": self._key(attribute_of(node)),
+            "names": names_of(node),
         }
 
     def _key(self, value: torch.Tensor) -> str:
@@ -84,7 +85,7 @@ class GraphReader:
     def variant(self, data: Any) -> Variant:
         guards = tuple(map(_decoded_guard, data["guards"]))
         graph, outputs = self._graph(data["graph"]), decoded_layout(data["outputs"])
-        states = tuple(node.meta["state"] for node in graph.nodes if "state" in node.meta)
+        states = tuple(each for each in map(state_of, graph.nodes) if each is not None)
         return Variant(graph, outputs, decoded_ranges(data["ranges"]), guards, states)
 
     def _graph(self, nodes: list[Any]) -> Graph:
@@ -92,7 +93,7 @@ class GraphReader:
         made: dict[str, Node] = {}
         for data in nodes:
             node = made[data["name"]] = self._node(graph, data, made)
-            node.meta["type"] = decoded(data["type"])
+            annotate(node, type=decoded(data["type"]))
         graph.output_node()  # Raises if there is none.
         return graph
 
@@ -106,13 +107,16 @@ class GraphReader:
             args = tuple(decoded(data["args"], made))
             kwargs = {key: decoded(value, made) for key, value in data["kwargs"].items()}
             node = graph.create_node("call_function", op_named(data["op"]), args, kwargs, name)
-            node.meta.update({"origin": Origin(*data["origin"])} if data["origin"] else {})
+            if data["origin"]:
+                annotate(node, origin=Origin(*data["origin"]))
         elif kind == "block":
             node = graph.create_node("get_attr", "block", name=name)
-            node.meta["block"] = self._graph(data["graph"])
+            annotate(node, block=self._graph(data["graph"]))
         elif kind in ("constant", "state"):
             node = graph.create_node("get_attr", "constant", name=name)
-            node.meta.update({kind: self._tensor(data), "names": list(data["names"])})
+            annotate(node, constant=self._tensor(data), names=list(data["names"]))
+            if kind == "state":
+                make_state(node)
         else:
             raise ValueError(f"a node is of kind {kind!r}")
         return node

@@ -14,7 +14,7 @@ from torch.fx import Node
 from poros_py.assembly.assembler import Assembler, Assembly, Overrides, explained
 from poros_py.errors import MismatchError, PorosError
 from poros_py.graph.evaluation import run_graph
-from poros_py.graph.placement import Place, place_of
+from poros_py.graph.metadata import Place, key_of, place_of
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import all_nodes, tensor_types
 from poros_py.report import Agreement
@@ -71,7 +71,7 @@ class Verifier:
                     "trace cannot see, such as keeping state in Python or using NumPy"
                 )
             overflows = self._overflows(trial)
-            verb = "overflows float16" if culprit.meta["key"] in overflows else "diverges"
+            verb = "overflows float16" if key_of(culprit) in overflows else "diverges"
             if not self._assembler.options.fallback or repairs == MAX_REPAIRS:
                 at_fault = explained(culprit, "")
                 raise MismatchError(
@@ -104,7 +104,7 @@ class Verifier:
         """Bisects on how many ops run in engines. Only the final result is ever compared, so
         TensorRT fuses as it otherwise would, and no op needs a tolerance of its own."""
         converted = (node for node in all_nodes(assembly.graph) if place_of(node) is Place.ENGINE)
-        keys = sorted({node.meta["key"] for node in converted})
+        keys = sorted({key_of(node) for node in converted})
         keys = [key for key in keys if self._assembler.nodes[key].target is not operator.getitem]
 
         def differs(count: int) -> bool:
@@ -129,11 +129,9 @@ class Verifier:
                 ):
                     largest = float(tensor.nan_to_num(0, 0, 0).abs().max())
                     if largest > torch.finfo(torch.float16).max:
-                        found[node.meta["key"]] = f"its result, {largest:.3g}, overflows float16"
+                        found[key_of(node)] = f"its result, {largest:.3g}, overflows float16"
                         for user in node.users:
-                            found[user.meta["key"]] = (
-                                f"its operand, {largest:.3g}, overflows float16"
-                            )
+                            found[key_of(user)] = f"its operand, {largest:.3g}, overflows float16"
 
         with torch.no_grad():
             inputs = [tensor.cpu() for tensor in trial.inputs]
@@ -143,7 +141,7 @@ class Verifier:
     def _repair(
         self, overrides: Overrides, culprit: Node, overflows: dict[int, str], mismatch: str
     ) -> Overrides:
-        key, precision = culprit.meta["key"], self._assembler.options.precision
+        key, precision = key_of(culprit), self._assembler.options.precision
         if precision in ("fp16", "bf16") and key not in overrides.in_float32:
             return overrides.with_float32({key: f"in {precision}, {mismatch}", **overflows})
         without = {other: why for other, why in overrides.in_float32.items() if other != key}
@@ -152,7 +150,7 @@ class Verifier:
 
     def _widened_from(self, overrides: Overrides, culprit: Node) -> Overrides:
         """Where rounding errors add up over many ops, no few of them are to blame."""
-        key, precision = culprit.meta["key"], self._assembler.options.precision
+        key, precision = key_of(culprit), self._assembler.options.precision
         if key not in overrides.in_float32:
             return overrides
         later = range(key, len(self._assembler.nodes))

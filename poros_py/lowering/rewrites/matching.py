@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from poros_py.graph.placement import Place, place_of
+from poros_py.graph.metadata import Place, place_of
 from poros_py.graph.symbols import Dim, bounds, corner, evaluate
 from poros_py.graph.types import HALF_DTYPES, constant_of, named_arguments, type_of
 from poros_py.lowering.legalizer import Legalizer
