@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from poros_py.cli import flags
-from poros_py.cli.terminal import check_writable, import_torch, log, show, working
+from poros_py.cli.outputs import check_outputs
+from poros_py.cli.terminal import import_torch, log, show, working
 from poros_py.errors import PorosError
 
 
@@ -34,11 +35,7 @@ def compile(
     with working(as_json):
         if output is None and plan is None:
             raise PorosError("there is nowhere to write to; give -o model.poros, or --plan")
-        written = [path for path in (output, plan) if path is not None]
-        for path in written:
-            check_writable(path)
-        if len({path.resolve() for path in (*written, Path(model))}) <= len(written):
-            raise PorosError("the model and the files to write must differ; choose another name")
+        check_outputs([output, plan, plan and Path(f"{plan}.json")], [model], inputs)
         import_torch()
         from poros_py.cli.models import compilation_of
         from poros_py.verification.verifier import TOLERANCES

@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from poros_py.cli.outputs import check_outputs
 from poros_py.errors import PorosError, first_line
 
 FOUND_A_FAULT = 1
@@ -40,9 +41,7 @@ def show(result: Result, as_json: bool, is_fine: bool = True) -> None:
 
 
 def check_writable(path: Path | None) -> None:
-    """Fails before the work, which may take minutes, and not after it."""
-    if path is not None and (path.is_dir() or not path.parent.is_dir()):
-        raise PorosError(f"{path} cannot be written; name a file in a folder that exists")
+    check_outputs([path], [])
 
 
 def write_page(page: Path, html: str) -> None:
