@@ -1,6 +1,13 @@
-"""Reading by index. An index out of range, for which PyTorch raises, reads 0 in an engine."""
+"""Reading by index. An index out of range, for which PyTorch raises, reads 0 in an engine.
+
+TensorRT's gather counts a negative index from the end, and promises nothing of one that does not
+fit in 32 bits. So it is given only indices that are in range, and the zeros are put in after it.
+"""
 
 import dataclasses
+import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,36 +21,62 @@ aten = torch.ops.aten
 
 @converter(aten.embedding.default)
 def embedding(net: Network, weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return net.gather(weight, 0, indices)
+    return gather_or_zero(weight, 0, indices)
 
 
 @converter(aten.index_select.default)
 def index_select(net: Network, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return net.gather(x.with_rank(1), dim, index.flatten()).reshape(net.result.shape)
+    return gather_or_zero(x.with_rank(1), dim, index.flatten()).reshape(net.result.shape)
 
 
 @converter(aten.take.default)
 def take(net: Network, x: Tensor, index: Tensor) -> Tensor:
-    return net.gather(x.flatten(), 0, from_front(index, x.numel()))
+    return gather_or_zero(x.flatten(), 0, from_front(index, x.numel()))
 
 
 @converter(aten.gather.default)
 def gather(net: Network, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
-    return gather_elements(x.with_rank(1), dim, index.with_rank(1)).reshape(index.shape)
+    return elements_or_zero(x.with_rank(1), dim, index.with_rank(1)).reshape(index.shape)
 
 
 @converter(aten.take_along_dim.default)
 def take_along_dim(net: Network, x: Tensor, index: Tensor, dim: int | None) -> Tensor:
     """Along an axis, PyTorch's kernel wraps every index; its decomposition does not."""
     if dim is None:
-        return net.gather(x.flatten(), 0, index.flatten())
+        return gather_or_zero(x.flatten(), 0, index.flatten())
     size, result = x.shape[dim], net.result
     wrapped = (index - index // size * size).expand(result.shape)
     return gather_elements(x.expand(result.shape_with(dim, size)), dim, wrapped)
 
 
+def gather_or_zero(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`Network.gather` for an index that the model gives: below 0 or past the end, it reads 0."""
+    if (inside := _in_range(index, x.shape[dim])) is None:
+        return x.net.gather(x, dim, index)
+    picked = x.net.gather(x, dim, x.net.where(inside, index, 0))
+    return _or_zero(inside.reshape([*index.shape, *[1] * (x.ndim - 1 - x.axis(dim))]), picked)
+
+
+def elements_or_zero(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`gather_elements` for an index that the model gives."""
+    if (inside := _in_range(index, x.shape[dim])) is None:
+        return gather_elements(x, dim, index)
+    return _or_zero(inside, gather_elements(x, dim, x.net.where(inside, index, 0)))
+
+
+def _in_range(index: Tensor, size: Size) -> Tensor | None:
+    """Whether each index is from 0 to below the size. None if all are known to be."""
+    if index.value is not None and bool(((index.value >= 0) & (index.value < size.min)).all()):
+        return None
+    return (index > -1) & (index < size)
+
+
+def _or_zero(inside: Tensor, x: Tensor) -> Tensor:
+    return inside & x if x.dtype == torch.bool else x.net.where(inside, x, 0)
+
+
 def gather_elements(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`torch.gather`, whose index may be smaller than `x` along any axis."""
+    """`torch.gather` for indices in range. The index may be smaller than `x` along any axis."""
     x = leading_part(x, index.shape_with(dim, x.shape[dim]))
     mode = trt.GatherMode.ELEMENT
     return x.net.add("gather_v2", x, index, mode, shape=index.shape, axis=x.axis(dim))
@@ -56,7 +89,7 @@ def leading_part(x: Tensor, shape: Sequence[Size | int]) -> Tensor:
 @converter(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(net: Network, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     picked = Selection.of(x, indices)
-    return net.gather(picked.merged(), picked.axis, picked.index)
+    return gather_or_zero(picked.merged(), picked.axis, picked.index)
 
 
 @dataclasses.dataclass
@@ -67,6 +100,7 @@ class Selection:
     """With an axis of size 1 for each 0-d mask."""
     axes: list[int]
     index: Tensor
+    """Out of range wherever the index of any one axis is."""
 
     @staticmethod
     def of(x: Tensor, indices: Sequence[Tensor | None]) -> "Selection":
@@ -80,10 +114,14 @@ class Selection:
             x = x if each.ndim else x.unsqueeze(len(by_axis))
             by_axis.extend(map(x.net.constant, each.value.nonzero(as_tuple=True)))
         given = {axis: each for axis, each in enumerate(by_axis) if each is not None}
-        first, *others = (from_front(each, x.shape[axis]) for axis, each in given.items())
-        for axis, other in zip(list(given)[1:], others, strict=True):
-            first = first.to(torch.int64) * x.shape[axis] + other
-        return Selection(x, list(given), first)
+        parts = [(from_front(each, x.shape[axis]), x.shape[axis]) for axis, each in given.items()]
+        (merged, _), *others = parts
+        for part, size in others:
+            merged = merged.to(torch.int64) * size + part
+        tests = [each for each in itertools.starmap(_in_range, parts) if each is not None]
+        if others and tests:
+            merged = x.net.where(functools.reduce(operator.and_, tests), merged, -1)
+        return Selection(x, list(given), merged)
 
     @property
     def axis(self) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from poros_py.converters.indexing import gather_elements
+from poros_py.converters.indexing import elements_or_zero, gather_elements, gather_or_zero
 from poros_py.converters.scattering import index_reduce
 from poros_py.network import Network, Size, Tensor, Unsupported, converter
 from poros_py.network.registry import decomposition
@@ -27,7 +27,7 @@ def searchsorted(
     **_: Any,
 ) -> Tensor:
     if sorter is not None:
-        sequence = gather_elements(sequence, -1, sorter)
+        sequence = elements_or_zero(sequence, -1, sorter)
     return _bisect(sequence, values, right or side == "right").to(net.result.dtype)
 
 
@@ -73,7 +73,7 @@ def embedding_bag(
 ) -> list[Tensor | None]:
     if any(each is not None for each in net.results[1:]):
         raise Unsupported("its results for the backward pass are used")
-    rows = net.gather(weight, 0, indices).widened()
+    rows = gather_or_zero(weight, 0, indices).widened()
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(1)
     bags = _bag_of_each(offsets, indices.numel())
