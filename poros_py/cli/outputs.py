@@ -28,7 +28,7 @@ def check_outputs(
     for path in written:
         if os.path.isdir(path) or not os.path.isdir(path.parent):
             raise PorosError(f"{path} cannot be written; name a file in a folder that exists")
-        for file in filter(os.path.isfile, read):
+        for file in read:
             if same_file(path, file):
                 raise PorosError(
                     f"writing {path} would replace the input {file}; the files to read and to "

@@ -10,6 +10,8 @@ from poros_py.network import Network, Tensor, Unsupported, converter
 aten = torch.ops.aten
 
 FUSED_WIDTHS = range(16, 129, 16)
+_ABSORBING = 2.0**25
+"""Above this, float32 counts in steps of 4 or more."""
 Results = list[Tensor | None]
 
 
@@ -31,20 +33,27 @@ def attention(
     if scale is None:
         scale = 1 / net.tensor(query.shape[-1]).widened().sqrt()
     keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    bias, is_masked = None, None
+    if mask is not None:
+        bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+    if is_causal:
+        rows, columns = (net.arange(x.shape[-2], torch.int32) for x in (query, key))
+        bias = net.where(columns > rows.unsqueeze(1), -math.inf, 0.0 if bias is None else bias)
+    if bias is not None and mask is not None:
+        bias = bias.with_rank(2)
+        peak = _peak_of_each_row(bias)
+        if mask.dtype != torch.bool and _fuses(query, value):
+            # The softmax is the same, and the sum in float16 no longer swallows the scores.
+            bias, scale = bias - peak, _zero_where_absorbed(scale, peak)
+        if _may_be_true(is_empty := peak.eq(-math.inf)):  # Such a row gives 0, and not NaN.
+            is_masked = is_empty
+            bias = net.where(is_masked, 0.0, bias)
     if _fuses(query, value):
         scaled = (query * scale).to(query.dtype)  # First, so that the scores do not overflow.
         scores = net.matmul(scaled, keys, transpose_b=True)
     else:  # In float32, as in PyTorch's kernels.
         scores = net.matmul(query, keys, transpose_b=True, widened=True) * scale
-    bias, is_masked = None, None
-    if mask is not None:
-        bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
-    if is_causal:
-        rows, columns = (net.arange(size, torch.int32) for size in scores.shape[-2:])
-        bias = net.where(columns > rows.unsqueeze(1), -math.inf, 0.0 if bias is None else bias)
     if bias is not None:
-        if mask is not None:
-            bias, is_masked = _without_masked_rows(net, bias.with_rank(2))
         scores = scores + bias.to(scores.dtype)
     if is_masked is not None and is_masked.shape[-2].is_always(1):
         values, is_masked = net.where(is_masked, 0.0, values), None  # This costs no kernel.
@@ -125,10 +134,18 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
     return repeated.flatten(-4, -3)
 
 
-def _without_masked_rows(net: Network, bias: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A bias whose softmax has no NaN, and the rows, if any, that are to be 0 for want of keys."""
-    peak = bias.amax(-1, True) if bias.value is None else net.constant(bias.value.amax(-1, True))
-    is_masked = peak.eq(-math.inf)
-    if is_masked.value is not None and not is_masked.value.any():
-        return bias, None
-    return net.where(is_masked, 0.0, bias), is_masked
+def _peak_of_each_row(bias: Tensor) -> Tensor:
+    if bias.value is None:
+        return bias.amax(-1, True)
+    return bias.net.constant(bias.value.amax(-1, True))
+
+
+def _zero_where_absorbed(scale: Tensor, peak: Tensor) -> Tensor:
+    """PyTorch adds the mask in float32, so a row that is all -1e9 loses its scores, and is even."""
+    if peak.dtype == torch.float16 or not _may_be_true(absorbed := peak.abs() > _ABSORBING):
+        return scale
+    return peak.net.where(absorbed, 0.0, scale)
+
+
+def _may_be_true(x: Tensor) -> bool:
+    return x.value is None or bool(x.value.any())

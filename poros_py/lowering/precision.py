@@ -4,6 +4,8 @@ Towards half precision, matmuls and convolutions are cast down, since that is wh
 Other ops follow their operands, so that what was never in half (masks, grids, positions) stays
 exact, and those that are apt to overflow stay in float32. Converters of norms, softmax and
 reductions accumulate in float32 whatever they are given.
+
+A mask such as -1e4 or -1e9 is added in float32: in 11 bits it would swallow the scores.
 """
 
 import math
@@ -24,6 +26,7 @@ from poros_py.graph.types import (
     TensorType,
     add_constant,
     constant_of,
+    named_arguments,
     remove_dead_nodes,
     tensor_types,
     type_of,
@@ -45,6 +48,10 @@ _WIDE = frozenset({
 # fmt: on
 HALF_PRECISIONS: dict[str | None, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _CASTS = frozenset({"_to_copy", "to", "convert_element_type", "type_as"})
+_ADDITIONS = frozenset({"add", "sub", "rsub"})
+_FILLS = frozenset({"masked_fill", "where"})
+_SMALLEST_MASK = 1000
+"""From here on, a sum in float16 keeps at most one binary place of the other term."""
 
 
 def op_name(node: Node) -> str:
@@ -93,7 +100,7 @@ class _Recaster:
         if self._old in pytree.tree_leaves((args, kwargs)):
             return False  # It names the dtype.
         behind = {each for each in node.all_input_nodes if type_of(each).dtype == self._old}
-        self._cast_operands(node, self._new, behind)
+        self._cast_operands(node, self._new, behind - self._taken_as_they_are(node))
         annotate(node, type=pytree.tree_map_only(TensorType, self._retyped, type))
         if why_not(node, self._ranges):
             node.args, node.kwargs = args, kwargs
@@ -102,6 +109,9 @@ class _Recaster:
         if type_of(node) != type:
             self._moved.add(node)
         return True
+
+    def _taken_as_they_are(self, node: Node) -> set[Node]:
+        return set()
 
     def _retyped(self, type: TensorType) -> TensorType:
         return TensorType(self._new, type.shape) if type.dtype == self._old else type
@@ -140,6 +150,12 @@ class _Narrower(_Recaster):
         super().__init__(torch.float32, half, ranges)
         self._precise = precise
 
+    def run(self, graph: Graph) -> None:
+        for node in list(graph.nodes):
+            if op_name(node) in ("addmm", "baddbmm") and place_of(node) is Place.ENGINE:
+                _split_off_addend(node)
+        super().run(graph)
+
     def _wants(self, node: Node) -> bool:
         name = op_name(node)
         if name in _WIDE or name in _CASTS or key_of(node) in self._precise:
@@ -148,26 +164,64 @@ class _Narrower(_Recaster):
         computed = [each for each in operands if constant_of(each) is None]
         dtypes = {type_of(each).dtype for each in operands if each not in self._moved}
         dtypes |= {each.dtype for each in tensor_types(node) if each.dtype.is_floating_point}
-        if dtypes - {torch.float32}:
+        if dtypes - {torch.float32} or _adds_integers(node):
             return False
         is_square = name == "mul" and node.args[0] is node.args[1]
         follows = bool(computed) and self._moved.issuperset(computed) and not is_square
         leads = name in MATMULS_AND_CONVOLUTIONS or (name == "embedding" and not computed)
         return (leads or follows) and self._constants_fit(node)
 
+    def _taken_as_they_are(self, node: Node) -> set[Node]:
+        """Attention's mask, which its converter takes in float32."""
+        if op_name(node) != "scaled_dot_product_attention":
+            return set()
+        return {named_arguments(node)["attn_mask"]} - set(node.args[:3])
+
     def _constants_fit(self, node: Node) -> bool:
         """Numbers such as a mask's -1e9, or an epsilon of 1e-12, do not survive in float16."""
-        limits = torch.finfo(self._new)
+        limits, name = torch.finfo(self._new), op_name(node)
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        # What a softmax reads directly has nothing added to it.
+        is_final = name in _FILLS and all("softmax" in op_name(user) for user in node.users)
+        masks = self._taken_as_they_are(node)
         for leaf in pytree.tree_leaves((node.args, node.kwargs)):
-            value = constant_of(leaf) if isinstance(leaf, Node) else None
-            largest = 0.0
-            if value is not None and value.is_floating_point() and value.numel():
-                largest = float(value.nan_to_num(0, 0, 0).abs().max())
+            largest, may_be_mask = 0.0, not is_final
+            if isinstance(leaf, Node) and leaf not in masks:
+                largest = _largest_constant(leaf)
+                may_be_mask &= is_pointwise or name in _FILLS
             elif type(leaf) in (int, float) and math.isfinite(leaf):
                 # Elsewhere an int is an axis or a size, and a small float is a norm's epsilon.
-                is_data = is_pointwise or (type(leaf) is float and abs(leaf) > 1)
-                largest = abs(leaf) if is_data else 0.0
+                is_data = is_pointwise or leaf <= -_SMALLEST_MASK
+                largest = abs(leaf) if is_data or (type(leaf) is float and abs(leaf) > 1) else 0.0
             if largest > limits.max or 0 < largest < limits.smallest_normal:
                 return False
+            if may_be_mask and largest >= _SMALLEST_MASK:
+                return False
         return True
+
+
+def _largest_constant(node: Node) -> float:
+    """The largest finite magnitude in a constant of floats, and 0 for any other node."""
+    value = constant_of(node)
+    if value is None or not value.is_floating_point() or not value.numel():
+        return 0.0
+    return float(value.nan_to_num(0, 0, 0).abs().max())
+
+
+def _adds_integers(node: Node) -> bool:
+    """`(1 - mask) * -10000` is of integers if the mask is."""
+    dtypes = {type_of(each).dtype for each in node.all_input_nodes}
+    return op_name(node) in _ADDITIONS and not dtypes.isdisjoint((torch.int32, torch.int64))
+
+
+def _split_off_addend(node: Node) -> None:
+    """Makes `baddbmm(mask, a, b)` a matmul and a sum, so that each gets its own precision."""
+    addend, beta = node.all_input_nodes[0], named_arguments(node)["beta"]
+    is_bias = constant_of(addend) is not None and _largest_constant(addend) < _SMALLEST_MASK
+    if is_bias or beta == 0 or type_of(node).dtype != torch.float32:
+        return
+    with node.graph.inserting_before(node):
+        product = node.graph.node_copy(node)
+    product.update_kwarg("beta", 0)
+    node.target = torch.ops.aten.add.Tensor
+    node.args, node.kwargs = (product, addend), {"alpha": beta}
