@@ -18,7 +18,7 @@ def ops(
         list[str] | None,
         typer.Argument(
             metavar="[WORD]...",
-            help="Keep the lines that hold every word, in the op, its kind or its package.",
+            help="Keep the ops that match every word: part of a name, or a whole kind or package.",
             show_default=False,
         ),
     ] = None,
@@ -28,7 +28,7 @@ def ops(
     wanted = [word.lower().replace("::", ".").removeprefix("torch.ops.") for word in words or ()]
     with working(as_json):
         import_torch()
-        found = [op for op in _all_ops() if all(word in " ".join(op).lower() for word in wanted)]
+        found = [op for op in _all_ops() if all(map(op.matches, wanted))]
     show(Listing(sorted(found)), as_json)
 
 
@@ -36,6 +36,12 @@ class Entry(NamedTuple):
     op: str
     kind: str
     package: str
+
+    def matches(self, word: str) -> bool:
+        """Kinds and packages match as whole words, since "conv" is part of "converter"."""
+        kind, package = self.kind.lower(), self.package.lower()
+        is_whole = word.removesuffix("s") in (kind, *kind.split()) or word == package
+        return is_whole or word in self.op.lower()
 
 
 @dataclass(frozen=True)

@@ -25,3 +25,11 @@ def test_a_users_converter_shows_its_package(poros, scratch_registry):
     assert poros("ops", "aten::relu.", "--json")["ops"] == [
         {"op": "aten.relu.default", "kind": "converter", "package": "my_ops"}
     ]
+
+
+def test_part_of_a_kind_or_a_package_is_no_match(poros):
+    convolutions = poros("ops", "conv", "--json")["ops"]
+    assert convolutions and all("conv" in each["op"] for each in convolutions)
+    assert all("rule" not in each["kind"] for each in poros("ops", "converters", "--json")["ops"])
+    assert poros("ops", "poros", "relu6", "--json")["ops"] == []
+    assert len(poros("ops", "poros_py", "Paddle rule", "relu6", "--json")["ops"]) == 1
