@@ -40,6 +40,8 @@ def definitions_of(op: Any) -> Iterator[Definition]:
 
 
 class Decomposer:
+    """Inlines decompositions, tracing each once for the same types and arguments."""
+
     def __init__(self, ranges: Ranges) -> None:
         self._ranges = ranges
         self._hints = {s: min(max(opt, 2), high) for s, (_, opt, high) in ranges.items()}
@@ -150,7 +152,10 @@ def _samples(node: Node, sizes: Sizes) -> list[Any]:
 
 
 def _agree(original: Definition, traced: GraphModule, operands: list[Any]) -> bool:
-    """Most guards only chose a shortcut. Running both where one is broken tells."""
+    """Whether the trace gives the op's own results on these operands.
+
+    Most guards only chose a shortcut, which running both where one is broken shows.
+    """
     try:
         expected = original(*operands)
     except (RuntimeError, IndexError, ValueError):

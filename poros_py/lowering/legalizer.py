@@ -34,8 +34,9 @@ from poros_py.graph.types import (
 )
 from poros_py.lowering.decomposing import Decomposer, Definition, definitions_of
 from poros_py.lowering.folding import fold
+from poros_py.network.provenance import note_decomposition
 from poros_py.network.registry import converter_for
-from poros_py.network.translation import beyond_engines, why_not
+from poros_py.network.translation import beyond_engines, note_unconverted, why_not
 
 aten = torch.ops.aten
 
@@ -51,7 +52,10 @@ ASKED_FOR = "torch_ops asks for it in PyTorch"
 
 
 class Legalizer:
-    """`kept` gives the reason for each captured node, by its key, that is to stay in PyTorch."""
+    """Lowers each node of a graph to ops that convert, or marks it as a fallback.
+
+    `kept` gives the reason for each captured node, by its key, that is to stay in PyTorch.
+    """
 
     def __init__(self, ranges: Ranges, kept: Mapping[int, str], torch_ops: Set[str]) -> None:
         self.ranges = ranges
@@ -89,7 +93,7 @@ class Legalizer:
         for result, type in zip(results, types, strict=True):
             annotate(result, type=type)
         holder = graph.call_function(tuple, (results,))
-        listing = self._listings.setdefault(function, lambda *a: pytree.tree_leaves(function(*a)))
+        listing = self._listings.setdefault(function, _listing(function))
         is_done = self._decompose(call, listing, ()) is None
         replacements: Any = holder.args[0]
         graph.erase_node(holder)
@@ -106,6 +110,7 @@ class Legalizer:
             annotate(node, place=Place.HOST)
         elif node.target is not operator.getitem and key_of(node) in self._kept:
             keep_in_torch(node, self._kept[key_of(node)])
+            note_unconverted(node, self._kept[key_of(node)])
         elif reason := self._lower(node, ()):
             keep_in_torch(node, reason)
 
@@ -145,6 +150,7 @@ class Legalizer:
                 holder = graph.call_function(tuple, (results,))
             for inner in _between(before, holder):
                 annotate(inner, key=key_of(node))
+                note_decomposition(inner, node, definition)
                 if inner.op != "call_function" or not inner.users or _is_bookkeeping(inner):
                     continue
                 if reason := self._lower(inner, within):
@@ -160,6 +166,10 @@ class Legalizer:
                 graph.erase_node(inner)  # The decomposition's own assertions.
         graph.erase_node(node)
         return None
+
+
+def _listing(function: Definition) -> Definition:
+    return functools.wraps(function)(lambda *args: pytree.tree_leaves(function(*args)))
 
 
 def _names(node: Node) -> list[str]:

@@ -1,11 +1,14 @@
 """The converters and decompositions by ATen overload, and how their arguments are passed."""
 
+import contextlib
 import functools
 import inspect
+import logging
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import entry_points
+from itertools import chain, repeat
 from typing import Any, TypeVar
 
 import sympy
@@ -14,17 +17,25 @@ import torch
 from poros_py.errors import PorosError, Unsupported, first_line
 from poros_py.graph.symbols import Symbolic
 from poros_py.graph.torch_private import OpOverload, OpOverloadPacket, schema_of
+from poros_py.network.built_in import BUILT_IN as _built_in
 from poros_py.network.network import Network
 from poros_py.network.size import Size
 from poros_py.network.tensor import Tensor
 
 ENTRY_POINTS = "poros_py.converters"
 
+_TENSORS = {Tensor, torch.Tensor}
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_built_in: dict[OpOverload, Callable[..., Any]] = {}
 _from_users: dict[OpOverload, Callable[..., Any]] = {}
 _decompositions: dict[OpOverload, Callable[..., Any]] = {}
+_claims: dict[Callable[..., Any], list[OpOverload]] = {}
+"""Each converter's overloads, with those that it never got or has lost to a later one."""
+used: set[Callable[..., Any]] = set()
+"""The converters that have worked on a real network in this process."""
+
+log = logging.getLogger("poros_py")
 
 
 def converter(*ops: Any) -> Callable[[Function], Function]:
@@ -36,7 +47,14 @@ def converter(*ops: Any) -> Callable[[Function], Function]:
     overloads = _overloads(ops)
 
     def register(function: Function) -> Function:
-        is_ours = function.__module__.startswith("poros_py.converters")
+        is_ours = str(function.__module__).startswith("poros_py.converters")
+        _claims.setdefault(function, []).extend(overloads or _all_overloads(ops))
+        if not overloads and not is_ours:
+            log.warning(
+                "poros_py: %s writes in place, so its converter is never called; "
+                "register it for the op that returns a new tensor",
+                ops[0],
+            )
         for op in overloads:
             if is_ours and op in _built_in:
                 raise PorosError(f"{op} has two built-in converters")
@@ -57,6 +75,10 @@ def decomposition(*ops: Any) -> Callable[[Function], Function]:
 
 
 def _overloads(ops: Sequence[Any]) -> list[OpOverload]:
+    return [overload for overload in _all_overloads(ops) if not schema_of(overload).is_mutable]
+
+
+def _all_overloads(ops: Sequence[Any]) -> list[OpOverload]:
     if not ops or not all(isinstance(op, OpOverload | OpOverloadPacket) for op in ops):
         raise PorosError(
             f"a converter is registered for ops, not for {ops}; "
@@ -65,11 +87,34 @@ def _overloads(ops: Sequence[Any]) -> list[OpOverload]:
     overloads = [op for op in ops if isinstance(op, OpOverload)]
     for packet in (op for op in ops if isinstance(op, OpOverloadPacket)):
         overloads += [getattr(packet, name) for name in packet.overloads()]
-    return [overload for overload in overloads if not schema_of(overload).is_mutable]
+    return overloads
 
 
 def converter_for(op: Any) -> Callable[..., Any] | None:
     return _from_users.get(op) or _built_in.get(op)
+
+
+def users_converter_for(op: Any) -> Callable[..., Any] | None:
+    return _from_users.get(op)
+
+
+def claims_of(function: Callable[..., Any]) -> tuple[Callable[..., Any], list[OpOverload]]:
+    """The function as it was registered, within any outer decorators, and its overloads."""
+    registered = inspect.unwrap(function, stop=_claims.__contains__)
+    return registered, list(dict.fromkeys(_claims.get(registered, ())))
+
+
+@contextlib.contextmanager
+def overriding(op: OpOverload, function: Callable[..., Any]) -> Iterator[None]:
+    """Makes the function the op's converter for a while."""
+    before = _from_users.get(op)
+    _from_users[op] = function
+    try:
+        yield
+    finally:
+        del _from_users[op]
+        if before is not None:
+            _from_users[op] = before
 
 
 def is_built_in(op: Any) -> bool:
@@ -105,7 +150,7 @@ def load_entry_points() -> None:
 def call_converter(
     function: Callable[..., Any], net: Network, op: OpOverload, arguments: dict[str, Any]
 ) -> Any:
-    """Passes the schema's positional arguments by position and its keyword-only ones by name.
+    """Calls a converter, with the schema's keyword-only arguments by name.
 
     One that the converter has no parameter for must be at its default, so none is ever ignored
     by oversight; `*_` and `**_` ignore the rest on purpose.
@@ -115,8 +160,9 @@ def call_converter(
     for index, argument in enumerate(schema_of(op).arguments):
         name, value = argument.name, arguments[argument.name]
         is_default = argument.has_default_value() and _same(value, argument.default_value)
-        if argument.kwarg_only and name in named:
-            kwargs[name] = _coerce(net, name, value, named[name])
+        parameter = name if name in named else f"{name}_"  # As `lambda_` stands for `lambda`.
+        if argument.kwarg_only and parameter in named:
+            kwargs[parameter] = _coerce(net, name, value, named[parameter])
         elif not argument.kwarg_only and index < len(positional):
             args.append(_coerce(net, name, _per_axis(argument, value), positional[index]))
         elif not is_default and not (takes_more_names if argument.kwarg_only else takes_more):
@@ -133,6 +179,22 @@ def _per_axis(argument: Any, value: Any) -> Any:
     if isinstance(value, list | tuple) and len(value) == 1 and argument.name != "dim":
         return list(value) * (argument.N or 1)
     return [value] * argument.N if argument.N and isinstance(value, int | Symbolic) else value
+
+
+def constant_parameters(function: Callable[..., Any], op: OpOverload) -> set[str]:
+    """The op's arguments for which the converter asks for a weight's value."""
+    positional, named, _, _ = _parameters(function)
+    hints = {
+        argument.name: named.get(argument.name) if argument.kwarg_only else hint
+        for argument, hint in zip(
+            schema_of(op).arguments, chain(positional, repeat(None)), strict=False
+        )
+    }
+    return {name for name, hint in hints.items() if _types_in(hint) & _TENSORS == {torch.Tensor}}
+
+
+def _types_in(hint: Any) -> set[Any]:
+    return {hint}.union(*map(_types_in, typing.get_args(hint)))
 
 
 @functools.cache

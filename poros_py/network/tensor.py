@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from poros_py.errors import Unsupported
+from poros_py.network import tensor_indexing, tensor_math
 from poros_py.network.binding import Elementwise, Reduction, Unary
-from poros_py.network.size import Size, SizeLike
+from poros_py.network.size import Size, SizeLike, broadcast
+from poros_py.network.tensor_math import result_dtype as result_dtype
 
 if TYPE_CHECKING:
     from poros_py.network.network import Network
+
+aten = torch.ops.aten
 
 Axes = int | Sequence[int] | None
 
 
 class Tensor:
-    """Operators promote and broadcast as PyTorch's do. Axes may be negative.
+    """A value in the network, with the methods and operators of a `torch.Tensor`.
 
-    A constant has its `value`, stays a constant through casts and changes of shape, and becomes a
-    layer only when it is used.
+    Operators promote and broadcast as PyTorch's do, and axes may be negative. A constant has its
+    `value`, stays one through casts and changes of shape, and becomes a layer only when it is used.
     """
 
     def __init__(
@@ -84,9 +88,9 @@ class Tensor:
         """In float32, unless it is already: PyTorch computes fp16, bf16 and integers in it."""
         return self.to(torch.float32)
 
-    def reshape(self, shape: Sequence[SizeLike]) -> Tensor:
-        """One size may be -1."""
-        sizes = list(map(Size.of, shape))
+    def reshape(self, shape: Sequence[SizeLike] | SizeLike, *more: SizeLike) -> Tensor:
+        """The same elements in another shape. One size may be -1."""
+        sizes = list(map(Size.of, _listed(shape, more)))
         known = [size for size in sizes if size.expr != -1]
         sizes = [self.numel() // Size.product(known) if n.expr == -1 else n for n in sizes]
         if [size.expr for size in sizes] == [size.expr for size in self.shape]:
@@ -117,8 +121,8 @@ class Tensor:
         merged = Size.product(self.shape[start:end])
         return self.reshape([*self.shape[:start], merged, *self.shape[end:]])
 
-    def permute(self, dims: Sequence[int]) -> Tensor:
-        order = [self.axis(dim) for dim in dims]
+    def permute(self, dims: Sequence[int] | int, *more: int) -> Tensor:
+        order = [self.axis(dim) for dim in _listed(dims, more)]
         if order == sorted(order):
             return self
         if self.value is not None:
@@ -138,8 +142,11 @@ class Tensor:
         order.insert(self.axis(destination), source)
         return self.permute(order[: self.ndim])
 
-    def expand(self, shape: Sequence[SizeLike]) -> Tensor:
-        x, sizes = self.with_rank(len(shape)), list(map(Size.of, shape))
+    def expand(self, shape: Sequence[SizeLike] | SizeLike, *more: SizeLike) -> Tensor:
+        """Broadcast to the shape, in which -1 keeps a size."""
+        sizes = list(map(Size.of, _listed(shape, more)))
+        x = self.with_rank(len(sizes))
+        sizes = [old if new.expr == -1 else new for old, new in zip(x.shape, sizes, strict=True)]
         pairs = list(zip(x.shape, sizes, strict=True))
         if all(old.is_always(new) for old, new in pairs):
             return x
@@ -154,17 +161,50 @@ class Tensor:
         steps = [step if chosen else 1 for chosen in here]
         return self.net.slice(self, starts, self.shape_with(dim, length), steps)
 
-    def sum(self, dims: Axes = None, keepdim: bool = False) -> Tensor:
-        return self.net.reduce(Reduction.SUM, self, dims, keepdim)
+    __getitem__ = tensor_indexing.subscript
+    __iter__ = None  # Else Python would iterate by subscripts.
+    select = tensor_indexing.select
+    chunk = tensor_indexing.chunk
+    flip = tensor_indexing.flip
 
-    def mean(self, dims: Axes = None, keepdim: bool = False) -> Tensor:
-        return self.net.reduce(Reduction.AVG, self, dims, keepdim)
+    sum = tensor_math.reduction(Reduction.SUM)
+    mean = tensor_math.reduction(Reduction.AVG)
+    prod = tensor_math.reduction(Reduction.PROD)
+    amax = tensor_math.reduction(Reduction.MAX)
+    amin = tensor_math.reduction(Reduction.MIN)
+    any = tensor_math.logical_reduction(Reduction.MAX)
+    all = tensor_math.logical_reduction(Reduction.MIN)
+    argmax = tensor_math.position_of(aten.argmax.default)
+    argmin = tensor_math.position_of(aten.argmin.default)
+    cumsum = tensor_math.cumsum
+    softmax = tensor_math.softmax
 
-    def amax(self, dims: Axes = None, keepdim: bool = False) -> Tensor:
-        return self.net.reduce(Reduction.MAX, self, dims, keepdim)
-
-    def amin(self, dims: Axes = None, keepdim: bool = False) -> Tensor:
-        return self.net.reduce(Reduction.MIN, self, dims, keepdim)
+    tanh = tensor_math.of_floats(aten.tanh.default)
+    sigmoid = tensor_math.of_floats(aten.sigmoid.default)
+    rsqrt = tensor_math.of_floats(aten.rsqrt.default)
+    reciprocal = tensor_math.of_floats(aten.reciprocal.default)
+    erf = tensor_math.of_floats(aten.erf.default)
+    sin = tensor_math.of_floats(aten.sin.default)
+    cos = tensor_math.of_floats(aten.cos.default)
+    tan = tensor_math.of_floats(aten.tan.default)
+    atan = tensor_math.of_floats(aten.atan.default)
+    log1p = tensor_math.of_floats(aten.log1p.default)
+    log2 = tensor_math.of_floats(aten.log2.default)
+    expm1 = tensor_math.of_floats(aten.expm1.default)
+    relu = tensor_math.of_any_dtype(aten.relu.default)
+    sign = tensor_math.of_any_dtype(aten.sign.default)
+    ceil = tensor_math.of_any_dtype(aten.ceil.default)
+    round = tensor_math.of_any_dtype(aten.round.default)
+    trunc = tensor_math.of_any_dtype(aten.trunc.default)
+    square = tensor_math.square
+    clamp = tensor_math.clamp
+    masked_fill = tensor_math.masked_fill
+    float = widened
+    isfinite = tensor_math.isfinite
+    pow = __pow__ = tensor_math.power
+    __rpow__ = tensor_math.power_of
+    __mod__ = tensor_math.remainder
+    __matmul__ = tensor_math.matmul
 
     def maximum(self, other: Operand) -> Tensor:
         return self.net.elementwise(Elementwise.MAX, self, other)
@@ -179,13 +219,13 @@ class Tensor:
         return self.net.unary(Unary.FLOOR, self) if self.dtype.is_floating_point else self
 
     def sqrt(self) -> Tensor:
-        return self.net.unary(Unary.SQRT, self)
+        return self.net.unary(Unary.SQRT, tensor_math.as_float(self))
 
     def exp(self) -> Tensor:
-        return self.net.unary(Unary.EXP, self)
+        return self.net.unary(Unary.EXP, tensor_math.as_float(self))
 
     def log(self) -> Tensor:
-        return self.net.unary(Unary.LOG, self)
+        return self.net.unary(Unary.LOG, tensor_math.as_float(self))
 
     def isnan(self) -> Tensor:
         return self.net.unary(Unary.ISNAN, self.widened())
@@ -199,6 +239,14 @@ class Tensor:
 
     def eq(self, other: Operand) -> Tensor:
         return self.net.elementwise(Elementwise.EQUAL, self, other)
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return _Equality(self, other, True) if isinstance(other, Operand) else NotImplemented
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return _Equality(self, other, False) if isinstance(other, Operand) else NotImplemented
+
+    __hash__ = object.__hash__
 
     def __lt__(self, other: Operand) -> Tensor:
         return self.net.elementwise(Elementwise.LESS, self, other)
@@ -239,12 +287,17 @@ class Tensor:
 
     __radd__ = __add__
     __rmul__ = __mul__
+    __rand__ = __and__
+    __ror__ = __or__
 
     def __rsub__(self, other: Operand) -> Tensor:
         return self.net.tensor(other) - self
 
     def __rtruediv__(self, other: Operand) -> Tensor:
         return self.net.tensor(other) / self
+
+    def __abs__(self) -> Tensor:
+        return self.abs()
 
     def __neg__(self) -> Tensor:
         return self.net.unary(Unary.NEG, self) if self.dtype.is_floating_point else 0 - self
@@ -262,11 +315,29 @@ class Tensor:
 Operand = Tensor | torch.Tensor | Size | bool | int | float
 
 
-def result_dtype(*tensors: Tensor) -> torch.dtype:
-    """PyTorch's promotion: numbers yield to 0-d tensors of their kind, and those to the rest."""
-    dimensioned = [each.dtype for each in tensors if each.ndim]
-    zero_d = [each.dtype for each in tensors if not each.ndim and not each.is_number]
-    numbers = [each.dtype for each in tensors if each.is_number]
-    numbers = [torch.float32 if dtype.is_floating_point else dtype for dtype in numbers]
-    tiers = [functools.reduce(torch.promote_types, t) for t in (dimensioned, zero_d, numbers) if t]
-    return max(tiers, key=lambda dtype: 2 if dtype.is_floating_point else dtype != torch.bool)
+class _Equality(Tensor):
+    """The result of `==` or `!=`, which becomes layers only if it is used as a tensor.
+
+    As a Python bool it compares identities, so `x in tensors` works, and so does `alpha == 1` for
+    a parameter that is a tensor or a number.
+    """
+
+    def __init__(self, x: Tensor, other: Operand, is_equal: bool) -> None:
+        shape = map(Size.of, getattr(other, "shape", ()))
+        super().__init__(x.net, torch.bool, broadcast(x.shape, tuple(shape)))
+        self._operands, self._is_equal = (x, other), is_equal
+
+    @property
+    def raw(self) -> Any:
+        if self._raw is None:
+            equal = Tensor.eq(*self._operands)
+            self._raw = (equal if self._is_equal else ~equal).raw
+        return self._raw
+
+    def __bool__(self) -> bool:
+        return operator.is_(*self._operands) == self._is_equal
+
+
+def _listed(first: Any, more: tuple[Any, ...]) -> list[Any]:
+    """A shape or an order, given as one sequence or as several arguments."""
+    return [first, *more] if isinstance(first, int | Size) else list(first)

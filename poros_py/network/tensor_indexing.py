@@ -1,0 +1,75 @@
+"""`Tensor`'s subscripts, and the methods that take a part of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from poros_py.errors import Unsupported
+from poros_py.network.size import Size, SizeLike
+
+if TYPE_CHECKING:
+    from poros_py.network.tensor import Tensor
+
+
+def subscript(x: Tensor, index: Any) -> Tensor:
+    """Basic indexing: integers, sizes, slices with a positive step, None and an ellipsis."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    for item in items:
+        is_basic = item is None or item is ... or isinstance(item, int | Size | slice)
+        if not is_basic or isinstance(item, bool):
+            raise TypeError(f"a subscript is a {type(item).__name__}; use net.gather or net.where")
+    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or sum(item is ... for item in items) > 1:
+        raise IndexError(f"too many indices for {x}")
+    axis = 0
+    for item in items:
+        if item is ...:
+            axis += spare
+        elif item is None:
+            x, axis = x.unsqueeze(axis), axis + 1
+        elif isinstance(item, slice):
+            x, axis = _sliced(x, axis, item), axis + 1
+        else:
+            x = select(x, axis, item)
+    return x
+
+
+def select(x: Tensor, dim: int, index: SizeLike) -> Tensor:
+    size = x.shape[dim]
+    place = _from_the_front(index, size)
+    if place < 0 or place >= size:
+        raise IndexError(f"index {index} is out of range for axis {dim} of {x}")
+    return x.slice(dim, place, 1).squeeze(dim)
+
+
+def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
+    """As PyTorch splits: the last part may be shorter, and there may be fewer than were asked."""
+    size = x.shape[dim]
+    length = (size + chunks - 1) // chunks
+    starts = [length * index for index in range(chunks) if length * index < size]
+    return [x.slice(dim, start, length.at_most(size - start)) for start in starts]
+
+
+def flip(x: Tensor, dims: int | Sequence[int]) -> Tensor:
+    for axis in x.axes(dims):
+        x = x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+def _sliced(x: Tensor, axis: int, span: slice) -> Tensor:
+    size, step = x.shape[axis], 1 if span.step is None else span.step
+    if step <= 0:
+        raise ValueError(f"a slice's step is {step}; use flip for a negative one")
+    start, stop = (
+        default if given is None else _from_the_front(given, size).at_least(0).at_most(size)
+        for given, default in ((span.start, Size(0)), (span.stop, size))
+    )
+    length = (stop - start + step - 1) // step
+    if length.min <= 0:
+        raise Unsupported(f"a slice of axis {axis} of {x} can be empty")
+    return x.slice(axis, start, length, step)
+
+
+def _from_the_front(index: SizeLike, size: Size) -> Size:
+    return size + index if index < 0 else Size.of(index)
