@@ -46,6 +46,7 @@ _ON_NUMBERS = (
     "aten::_local_scalar",
     "aten::item",
     "aten::is_nonzero",
+    "poros::check",
 )
 MAX_DEPTH = 12
 ASKED_FOR = "torch_ops asks for it in PyTorch"
