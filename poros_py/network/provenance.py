@@ -60,7 +60,8 @@ def note_refusal(node: Node, converter: Callable[..., Any], reason: str, crashed
         origin_of(node).location,
         crashed,
     )
-    known = node.graph.output_node().meta.setdefault("provenance", _Provenance()).refusals
+    (output,) = node.graph.find_nodes(op="output")  # During a rewrite it is not the last node.
+    known = output.meta.setdefault("provenance", _Provenance()).refusals
     if crashed and all(each.reason != reason for each in known):
         log.warning(
             "poros_py: %s is converted another way or left to PyTorch: %s", node.target, reason
