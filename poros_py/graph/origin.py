@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -28,6 +28,8 @@ class Origin:
     """A source line, or the layer's path where the model has no source."""
     call: str = ""
     """Tells calls apart: the nodes that one source op became share it."""
+    module: str = field(default="", compare=False)
+    """The path of the `nn.Module` that made the call, such as `blocks.3.norm`."""
 
 
 def coming_from(op: str, location: str, call: str) -> AbstractContextManager[Any]:

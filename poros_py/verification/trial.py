@@ -36,6 +36,8 @@ class Trial:
         samples = sample_inputs(signature, request.given, sizes)
         self.inputs = list(map(torch.Tensor.to, samples, request.input_devices))
         self.sizes = sizes
+        self.is_extra = False
+        """Whether it has other values than the examples. The report leaves such trials out."""
         self.is_random = any(map(is_random, all_nodes(variant.graph)))
         self._device = device
         self._is_stateful = bool(variant.written)
