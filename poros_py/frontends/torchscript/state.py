@@ -1,8 +1,9 @@
 """The attributes and constants that a program reads, and the state that it keeps between calls."""
 
+import collections
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,12 @@ from poros_py.errors import PorosError
 from poros_py.frontends.stand_ins import same
 from poros_py.frontends.torchscript.program import Program
 from poros_py.frontends.torchscript.values import Instance, ScriptList, as_tensor
-from poros_py.graph.torch_private import is_native_module, is_written_in_cpp
+from poros_py.graph.torch_private import (
+    is_native_module,
+    is_written_in_cpp,
+    storage_id,
+    write_count,
+)
 
 _MISSING = object()
 
@@ -21,6 +27,9 @@ _MISSING = object()
 @dataclass(frozen=True)
 class _Held:
     buffer: str
+
+
+_Attribute = tuple[Instance, str]
 
 
 class State(torch.nn.Module):
@@ -37,12 +46,47 @@ class State(torch.nn.Module):
             if step.kind == "prim::SetAttr"
         }
         self._kept = _read_before_set(program)
+        self._copies: list[tuple[Any, str, Any, Any]] = []
+        """Attributes with script objects, which Python sees as copies: owner, name, copy, held."""
+        self._holders: collections.Counter[int] = collections.Counter()
+        """How many attributes and elements are on each storage."""
         roots = {slot: self._hold(value, "constant") for slot, value in program.constants.items()}
         if module is not None:
             roots[program.body.inputs[0]] = self._hold(module, "")
         self._roots = roots
+        self._first_aliases = self._part_aliases()
+
+    def _part_aliases(self) -> list[list[_Attribute]]:
+        """Gives a buffer of its own to an assigned attribute that starts out as another one too."""
+        groups = self._aliases(lambda held, name: getattr(self, held.attributes[name].buffer))
+        for number, (held, name) in enumerate(self._tensor_attributes()):
+            shared = held.attributes[name]
+            tensor = getattr(self, shared.buffer)
+            if self._is_stored(name, shared) and self._holders[storage_id(tensor)] > 1:
+                held.attributes[name] = _Held(f"{shared.buffer}_{number}")
+                self.register_buffer(held.attributes[name].buffer, tensor.clone())
+        return groups
+
+    def _tensor_attributes(self) -> list[_Attribute]:
+        return [
+            (held, name)
+            for _, held in self._owners
+            for name, attribute in held.attributes.items()
+            if isinstance(attribute, _Held) and name in self._kept
+        ]
+
+    def _aliases(self, value_of: Callable[[Instance, str], Any]) -> list[list[_Attribute]]:
+        """Each group of attributes that share memory, if one of them is assigned."""
+        groups = collections.defaultdict(list)
+        for held, name in self._tensor_attributes() if self._assigned else ():
+            if isinstance(value := value_of(held, name), torch.Tensor):
+                groups[storage_id(value)].append((held, name))
+        shared = (group for group in groups.values() if len(group) > 1)
+        return [group for group in shared if any(name in self._assigned for _, name in group)]
 
     def _hold(self, value: Any, path: str) -> Any:
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            self._holders[storage_id(value)] += 1
         if id(value) in self._seen:
             return self._seen[id(value)][1]
         held: Any
@@ -59,7 +103,13 @@ class State(torch.nn.Module):
             self._owners.append((value, held))
             for name in sorted(self._names):
                 if (attribute := _attribute(value, name)) is not _MISSING:
-                    held.attributes[name] = self._hold(attribute, f"{path}_{name}".lstrip("_"))
+                    inner = self._hold(attribute, f"{path}_{name}".lstrip("_"))
+                    held.attributes[name] = inner
+                    if isinstance(value, torch.ScriptObject) and any(
+                        self._assigned.keys() & each.attributes
+                        for each, _ in _copied_objects(inner, attribute)
+                    ):
+                        self._copies.append((value, name, attribute, inner))
         else:
             return value
         self._seen[id(value)] = (value, held)
@@ -69,7 +119,25 @@ class State(torch.nn.Module):
     def for_one_call(self) -> Iterator[dict[int, Any]]:
         """Gives the slots' values. What the call assigns to them is stored when it ends."""
         instances: dict[int, Instance] = {}
-        yield {slot: self._fresh(held, instances) for slot, held in self._roots.items()}
+        slots = {slot: self._fresh(held, instances) for slot, held in self._roots.items()}
+
+        def value_of(held: Instance, name: str) -> Any:
+            return instances[id(held)].attributes[name]
+
+        before = {
+            (id(held), name): value_of(held, name) for held, name in self._tensor_attributes()
+        }
+        counts = {key: write_count(tensor) for key, tensor in before.items()}
+        yield slots
+        written = {key for key, tensor in before.items() if write_count(tensor) != counts[key]}
+        for group in (*self._first_aliases, *self._aliases(value_of)):
+            if any((id(held), name) in written for held, name in group):
+                names = [name for _, name in group]
+                where = next(self._assigned[name] for name in names if name in self._assigned)
+                raise PorosError(
+                    f"the attributes {' and '.join(names)} share memory between calls, and the "
+                    f"model writes to one in place; give each a clone, at {where} or in __init__"
+                )
         for _, held in self._owners:
             for name in self._kept & held.attributes.keys():
                 self._store(name, held.attributes[name], instances[id(held)].attributes[name])
@@ -102,7 +170,7 @@ class State(torch.nn.Module):
         if self._is_stored(name, held):
             buffer, value = getattr(self, held.buffer), as_tensor(value)
             if _same_type(buffer, value):
-                buffer.copy_(value)
+                buffer.copy_(value.clone())  # Export fails if two buffers get one tensor.
                 return
         elif self._is_unchanged(held, value):
             return
@@ -129,20 +197,49 @@ class State(torch.nn.Module):
     def mirrored(self) -> Iterator[None]:
         """For a call of the model itself: its assignments become stores into the buffers too."""
         attributes = [
-            (owner, name, _attribute(owner, name), self._is_stored(name, attribute))
+            (owner, name, _attribute(owner, name))
+            for owner, held in self._owners
+            for name in held.attributes
+            if name in self._assigned
+        ]
+        buffers = [
+            (owner, held, name, getattr(self, attribute.buffer))
             for owner, held in self._owners
             for name, attribute in held.attributes.items()
-            if name in self._assigned and is_native_module(owner)
+            if self._is_stored(name, attribute)
         ]
-        for owner, name, value, stored in attributes:
-            owner.setattr(name, value.clone() if stored else value)
+        copies = [(owner, name, copy) for owner, name, copy, _ in self._copies]
+        _assign([*((owner, name, buffer.clone()) for owner, _, name, buffer in buffers), *copies])
         try:
             yield
         finally:
-            for owner, name, value, stored in attributes:
-                if stored and _same_type(value, new := owner.getattr(name)):
-                    value.copy_(new)
-                owner.setattr(name, value)
+            latest = {
+                id(instance): copy
+                for owner, name, _, held in self._copies
+                for instance, copy in _copied_objects(held, owner.getattr(name))
+            }
+            for owner, held, name, buffer in buffers:
+                if _same_type(buffer, new := _attribute(latest.get(id(held), owner), name)):
+                    buffer.copy_(new)
+            _assign([*attributes, *copies])
+
+
+def _copied_objects(held: Any, value: Any) -> Iterator[tuple[Instance, Any]]:
+    """Each object of a script class within the value, with what holds it."""
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if (
+        isinstance(held, Instance)
+        and value is not None
+        and not isinstance(value, torch.ScriptObject)
+    ):
+        yield held, value
+        pairs = ((inner, _attribute(value, name)) for name, inner in held.attributes.items())
+    elif isinstance(held, ScriptList | tuple):
+        pairs = zip(held.elements() if isinstance(held, ScriptList) else held, value, strict=False)
+    elif isinstance(held, dict):
+        pairs = ((inner, value[key]) for key, inner in held.items())
+    for pair in pairs:
+        yield from _copied_objects(*pair)
 
 
 def _read_before_set(program: Program) -> set[str]:
@@ -179,3 +276,11 @@ def _attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, torch.ScriptObject):
         return owner.getattr(name) if owner.hasattr(name) else _MISSING  # type: ignore[attr-defined]
     return vars(owner).get(name, _MISSING)
+
+
+def _assign(attributes: Iterable[tuple[Any, str, Any]]) -> None:
+    for owner, name, value in attributes:
+        if isinstance(owner, torch.ScriptObject):
+            owner.setattr(name, value)  # type: ignore[attr-defined]
+        else:
+            vars(owner)[name] = value
