@@ -9,7 +9,7 @@ import typer
 Precision = StrEnum("Precision", ["fp32", "tf32", "fp16", "bf16"])
 Executor = StrEnum("Executor", ["auto", "gpu", "simulator"])
 
-MODEL_HELP = "A .pt, .pt2 or .ir file, a Paddle model, or module:name for a model in Python."
+MODEL_HELP = "A file of TorchScript, torch.export or IR text, a Paddle model, or module:name."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Inputs = Annotated[
@@ -48,4 +48,8 @@ TorchOps = Annotated[
 ]
 Tune = Annotated[
     bool, typer.Option("--tune", help="Time the model without each rewrite, and keep the fastest.")
+]
+Checks = Annotated[
+    bool,
+    typer.Option("--checks", help="Make calls raise on a value that PyTorch refuses: a bad index."),
 ]

@@ -8,9 +8,7 @@ import numpy
 import torch
 
 from poros_py.errors import PorosError, first_line
-from poros_py.graph.inputs import Input
-
-MAX_ELEMENTS = 2**31 - 1
+from poros_py.graph.inputs import MAX_ELEMENTS, Input
 
 _NAMED = re.compile(r"\s*([\w./-]+)\s*=(.*)", re.DOTALL)
 _DTYPE = re.compile(r"(?:torch\.)?\b([a-wyz][a-z]*\d*)\b")

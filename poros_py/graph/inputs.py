@@ -1,6 +1,7 @@
 """`Input`: a tensor argument whose shape varies."""
 
 import copy
+import math
 import operator
 from collections.abc import Mapping, Sequence
 
@@ -8,13 +9,16 @@ import torch
 
 from poros_py.errors import PorosError
 
+MAX_ELEMENTS = 2**31 - 1
+"""In one tensor of TensorRT's."""
+
 
 class Input:
     """Stands for a tensor whose shape lies between `min` and `max`; `opt` is the one to tune for.
 
     `example` gives values of the kind that the model expects, such as token ids, for
-    verification; it also sets the defaults of `opt` and `dtype`. `names` maps axes to names, and
-    axes that share a name, in any input, are always equal in size.
+    verification; it also sets the defaults of `opt` and `dtype`. `names` maps axes to names, or
+    lists a name or None for each axis. Axes that share a name, in any input, are always equal.
     """
 
     def __init__(
@@ -25,8 +29,10 @@ class Input:
         max: Sequence[int],
         dtype: torch.dtype | None = None,
         example: torch.Tensor | None = None,
-        names: Mapping[int, str] | None = None,
+        names: Mapping[int, str] | Sequence[str | None] | None = None,
     ) -> None:
+        if not isinstance(example, torch.Tensor | None):
+            raise PorosError(f"Input: example is a {type(example).__name__}; give a torch.Tensor")
         if opt is None:
             opt = max if example is None else example.shape
         self.min, self.opt, self.max = _shape("min", min), _shape("opt", opt), _shape("max", max)
@@ -34,10 +40,7 @@ class Input:
         self.example = example
         self._check_shapes()
         self._check_example()
-        rank = len(self.min)
-        if any(not -rank <= axis < rank for axis in names or {}):
-            raise PorosError(f"Input: names={names} has an axis that rank {rank} lacks")
-        self.names = {axis % rank: name for axis, name in (names or {}).items()}
+        self.names = _names({} if names is None else names, len(self.min))
 
     def _check_shapes(self) -> None:
         if not len(self.min) == len(self.opt) == len(self.max):
@@ -49,6 +52,11 @@ class Input:
                 raise PorosError(f"{self}: opt must lie between min and max on axis {axis}")
             if low < 0 or low == 0 < high:
                 raise PorosError(f"{self}: axis {axis} starts at {low}; start its range at 1")
+        if math.prod(self.max) > MAX_ELEMENTS:
+            raise PorosError(
+                f"{self}: max has {math.prod(self.max):,} elements, and TensorRT's limit is "
+                f"{MAX_ELEMENTS:,}; give the largest shape that you will call the model with"
+            )
 
     def _check_example(self) -> None:
         if not isinstance(self.dtype, torch.dtype):
@@ -59,6 +67,8 @@ class Input:
                 f"{self}: the example is {example.dtype} of rank {example.ndim}; "
                 "give one of the input's own dtype and rank"
             )
+        if example is not None and not example.numel() and 0 not in self.max:
+            raise PorosError(f"{self}: the example is empty; give one that has values")
 
     def __repr__(self) -> str:
         return f"Input(min={self.min}, opt={self.opt}, max={self.max}, dtype={self.dtype})"
@@ -82,3 +92,18 @@ def _shape(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(operator.index, sizes))
     except TypeError:
         raise PorosError(f"Input: {name} is {sizes!r}; give a shape, such as (1, 3)") from None
+
+
+def _names(names: Mapping[int, str] | Sequence[str | None], rank: int) -> dict[int, str]:
+    if isinstance(names, list | tuple) and len(names) == rank:
+        names = {axis: name for axis, name in enumerate(names) if name is not None}
+    if not isinstance(names, Mapping) or not all(
+        isinstance(axis, int) and isinstance(name, str) for axis, name in names.items()
+    ):
+        raise PorosError(
+            f"Input: names is {names!r}; map axes to names, as in {{0: 'batch'}}, "
+            f"or list a name or None for each of the {rank} axes"
+        )
+    if any(not -rank <= axis < rank for axis in names):
+        raise PorosError(f"Input: names={names} has an axis that rank {rank} lacks")
+    return {axis % rank: name for axis, name in names.items()}
