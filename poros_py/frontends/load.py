@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,18 @@ import torch
 from poros_py.errors import PorosError
 from poros_py.frontends import torchscript
 from poros_py.frontends.exported import load_exported, load_exported_file
+from poros_py.frontends.file_kinds import Kind, kind_of
 from poros_py.frontends.paddle import is_paddle_model, load_paddle
 from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import pytree
 
 _KINDS = ".pt (TorchScript), .pt2 (torch.export), .ir (IR text), or a Paddle model"
+_SAVED = "which is what torch.save writes"
+_NO_MODEL = (
+    "it holds weights but no model; load it into its nn.Module with load_state_dict, and compile "
+    "that (on the command line, as file.py:name)"
+)
 
 
 def load_source(model: Any, arguments: Any = ()) -> Source:
@@ -38,6 +44,8 @@ def load_source(model: Any, arguments: Any = ()) -> Source:
         return Source(type(model).__name__, "PyTorch", model, model, weights=model.state_dict())
     if callable(model) and not isinstance(model, type):
         return Source(getattr(model, "__name__", "function"), "PyTorch", _Function(model), model)
+    if isinstance(model, Mapping) and any(map(torch.is_tensor, pytree.tree_leaves(model))):
+        raise PorosError(f"the model is a state dict or a checkpoint: {_NO_MODEL}")
     raise PorosError(
         f"cannot compile a {type(model).__name__}; give an nn.Module, a function, "
         f"an ExportedProgram, TorchScript, or the path of a {_KINDS}"
@@ -62,17 +70,30 @@ def _load_file(path: Path) -> Source:
         raise PorosError(f"{path} does not exist; give the path of a {_KINDS}")
     if is_paddle_model(path):
         return load_paddle(path)
-    match path.suffix.lower():
-        case ".pt":
+    try:
+        kind = kind_of(path)
+    except OSError as error:
+        raise PorosError(f"{path} cannot be read ({error.strerror}); check the file") from error
+    match kind:
+        case Kind.TORCHSCRIPT:
             return torchscript.load_script_file(path)
-        case ".pt2":
+        case Kind.EXPORTED:
             return load_exported_file(path)
-        case ".poros":
+        case Kind.COMPILED:
             raise PorosError(f"{path} is compiled already; open it with poros.load")
-        case ".ir":
+        case Kind.STATE_DICT:
+            raise PorosError(f"{path} is a state dict or a checkpoint, {_SAVED}: {_NO_MODEL}")
+        case Kind.SAFETENSORS:
+            raise PorosError(f"{path} is a state dict in safetensors: {_NO_MODEL}")
+        case Kind.PICKLE:
+            raise PorosError(
+                f"{path} is a pickled module or state dict, {_SAVED}, and not TorchScript; "
+                "read it with torch.load, and compile the nn.Module"
+            )
+        case Kind.IR:
             try:
                 return torchscript.load_ir(path.read_text(encoding="utf-8-sig"), path.name)
-            except (OSError, UnicodeDecodeError) as error:
+            except UnicodeDecodeError as error:
                 raise PorosError(f"{path} cannot be read ({error}); save it as UTF-8") from error
     raise PorosError(f"{path} is of no kind that can be compiled; give a {_KINDS}")
 

@@ -10,6 +10,7 @@ import torch
 
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.source import DeclaredInput, Source
+from poros_py.frontends.torchscript.ir_repairs import unique_names
 from poros_py.frontends.torchscript.ir_text import IrText
 from poros_py.frontends.torchscript.module import Interpreted
 from poros_py.frontends.torchscript.program import Program
@@ -46,8 +47,7 @@ def load_script_file(path: Path) -> Source:
             warnings.simplefilter("ignore")
             model = torch.jit.load(path, map_location="cpu")
     except Exception as error:
-        weights_only = "constants.pkl" in str(error)
-        cause = "it holds what torch.save writes" if weights_only else first_line(error)[:200]
+        cause = first_line(error)[:200]
         raise PorosError(f"{path} cannot be loaded as TorchScript ({cause}); {fix}") from error
     return load_script(model, path.name)
 
@@ -67,11 +67,13 @@ def _source(
 ) -> Source:
     """`results` are given for IR text, whose types state what its author meant."""
     types = results or [value.type() for value in function.graph.outputs()]
-    module = Interpreted(name, program, function.schema, types, native)
     values = list(function.graph.inputs())[native is not None :]
+    arguments = list(function.schema.arguments)[native is not None :]
+    names = unique_names([each.name for each in arguments], values)
+    module = Interpreted(name, program, dict(zip(names, arguments, strict=True)), types, native)
     inputs = tuple(
-        _declared(parameter.name, value.type(), with_sizes=results is not None)
-        for parameter, value in zip(module.declared, values, strict=True)
+        _declared(each, value.type(), with_sizes=results is not None)
+        for each, value in zip(names, values, strict=True)
     )
     return Source(name, "TorchScript", module, module.as_reference(function), inputs)
 

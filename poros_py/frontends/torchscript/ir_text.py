@@ -9,6 +9,13 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError, first_line
+from poros_py.frontends.torchscript.ir_constants import (
+    PRINTED_TENSOR,
+    constant_fault,
+    with_readable_literal,
+)
+from poros_py.frontends.torchscript.ir_module import Lines, without_module
+from poros_py.frontends.torchscript.ir_repairs import add_defaults
 from poros_py.frontends.torchscript.primitives import PRIMITIVES
 from poros_py.frontends.torchscript.program import IF, LOOP
 from poros_py.frontends.torchscript.reading import schema_named
@@ -21,18 +28,9 @@ _EXAMPLE = "see the example in the TorchScript page of the docs"
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|#.*')
 _PADDING = re.compile(_STRING_OR_COMMENT.pattern + r"|\s+")
 _MARKED_LINE = re.compile(r"#(\d+)\n *~* <--- HERE")
-_CONSTANT = re.compile(
-    r"^(%[\w.]+ ?: ?)(.+?)( ?= ?prim::Constant ?\[ ?value ?= ?)(.*)(\] ?\( ?\))$"
-)
-_NUMBER = re.compile(r"(?<![\w.+-])-?\d+(?![\w.])")
-_LITERALS: dict[str, Any] = {
-    "IntType": int,
-    "FloatType": float,
-    "BoolType": bool,
-    "StringType": str,
-    "ListType": list,
-    "TensorType": torch.Tensor,
-}
+_LINE_END = re.compile(r"\r\n?|\n")
+_SCOPE = re.compile(r'\), scope: [^"]*$')
+_FIELD = re.compile(r"(?<=[(,]) ?\w+ : ")
 
 
 class IrText:
@@ -43,7 +41,8 @@ class IrText:
                 f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}; "
                 "save the model with torch.jit.save and give that file"
             )
-        self.graph = self._parse(self._tidy(text))
+        self.graph = self._parse(self._indented(without_module(self._stripped(text), name)))
+        self._complete(self.graph.nodes())
         self._check_nodes(self.graph.nodes())
         if not list(self.graph.outputs()):
             raise PorosError(f"{name} returns nothing; name its results in `return (...)`")
@@ -55,14 +54,23 @@ class IrText:
         marked = _MARKED_LINE.search(excerpt)
         return f"{self._name}:{marked[1]}" if marked else self._name
 
-    def _tidy(self, text: str) -> list[str]:
+    def _stripped(self, text: str) -> Lines:
+        """The lines that say something, without their comments, scopes and padding."""
+        lines: Lines = []
+        for number, raw in enumerate(_LINE_END.split(text.removeprefix("\ufeff")), start=1):
+            line = _PADDING.sub(lambda match: match[1] or " ", raw).strip()
+            # The parser does not take the "=" that is printed before an op without results.
+            if line := _SCOPE.sub(")", line.removeprefix("= ")):
+                lines.append((number, line))
+        if not lines:
+            raise PorosError(f"{self._name} is empty; {_EXAMPLE}")
+        return lines
+
+    def _indented(self, numbered: Lines) -> list[str]:
         """Indents by structure, as the parser demands, and ends each line with its number."""
         lines: list[str] = []
         depth, brackets, returned = 0, 0, False
-        for number, raw in enumerate(text.removeprefix("\ufeff").splitlines(), start=1):
-            line = _PADDING.sub(lambda match: match[1] or " ", raw).strip()
-            if not line:
-                continue
+        for number, line in numbered:
             where = f"{self._name}:{number}"
             if returned and not brackets:
                 raise PorosError(f"{where} comes after the graph's return; remove it")
@@ -78,14 +86,15 @@ class IrText:
                     raise PorosError(f"{where} nests over {MAX_NESTING} deep; flatten it")
             if min(depth, brackets) < 0:
                 raise PorosError(f"{where} closes what was never opened; {_EXAMPLE}")
-            if "<Tensor>" in line:
+            if "NamedTuple(" in line and '"' not in line:
+                line = _FIELD.sub("", line).replace("NamedTuple(", "(")
+            line = with_readable_literal(line)
+            if PRINTED_TENSOR.search(_STRING_OR_COMMENT.sub("", line)):
                 raise PorosError(
-                    f"{where} stands for a tensor whose values the text does not hold; "
-                    "make it an input of the graph, or give the module itself"
+                    f"{where} stands for a tensor whose values the text does not hold, so weights "
+                    "are missing; make it an input of the graph, or give the module itself"
                 )
-            lines.append(f"{' ' * indent}{_CONSTANT.sub(_typed_literal, line, count=1)} #{number}")
-        if not lines:
-            raise PorosError(f"{self._name} is empty; {_EXAMPLE}")
+            lines.append(f"{' ' * indent}{line} #{number}")
         return lines
 
     def _parse(self, lines: list[str]) -> torch.Graph:
@@ -100,6 +109,13 @@ class IrText:
             where += ":" + lines[last].rpartition("#")[2]
         cause = first_line(Exception(graph)).removesuffix(":").removesuffix(" here")
         raise PorosError(f"{where} is not valid TorchScript IR: {cause[:200]}; {_EXAMPLE}")
+
+    def _complete(self, nodes: Iterable[torch.Node]) -> None:
+        for node in list(nodes):
+            for block in node.blocks():
+                self._complete(block.nodes())
+            if node.kind() not in PRIMITIVES and schema_named(node.schema()) is None:
+                add_defaults(self.graph, node)
 
     def _check_nodes(self, nodes: Iterable[torch.Node]) -> None:
         for node in nodes:
@@ -117,21 +133,6 @@ def _parsed(lines: list[str]) -> torch.Graph | str:
         return str(error)
 
 
-def _typed_literal(match: re.Match[str]) -> str:
-    """Rewrites the literals that the parser would misread."""
-    colon, declared, equals, literal, end = match.groups()
-    element = declared.replace(" ", "").rstrip("?").removesuffix("[]")
-    if literal.replace(" ", "") == "[]":
-        literal = f"annotate(List[{element}], [])"
-    elif element == "float":
-        literal = _NUMBER.sub(r"\g<0>.0", literal)
-    elif element == "bool":
-        literal = literal.replace("True", "1").replace("False", "0")
-    elif literal.startswith("{"):
-        literal = literal.strip("{} ")
-    return f"{colon}{declared}{equals}{literal}{end}"
-
-
 def _fault(node: torch.Node) -> str | None:
     kind = node.kind()
     if kind in (IF, LOOP):
@@ -139,7 +140,7 @@ def _fault(node: torch.Node) -> str | None:
     if list(node.blocks()):
         return f"{kind} takes no blocks; remove them"
     if kind == "prim::Constant":
-        return _constant_fault(node)
+        return constant_fault(node)
     if kind in ("prim::GetAttr", "prim::SetAttr", "prim::CreateObject", "prim::CallMethod"):
         return f"{kind} needs a module, which text does not hold; give the module itself"
     if kind in PRIMITIVES:
@@ -165,26 +166,6 @@ def _writes_by_accident(node: torch.Node, schema: private.Schema) -> bool:
         argument.is_out and (value.node().kind() == "prim::Param" or values.count(value) > 1)
         for argument, value in zip(schema.arguments, values, strict=False)
     )
-
-
-def _constant_fault(node: torch.Node) -> str | None:
-    if node.outputsSize() != 1 or node.inputsSize():
-        return "prim::Constant takes nothing and gives one value; write one for each value"
-    declared: Any = node.output().type()
-    literal = node.kindOf("value") if node.hasAttribute("value") else ""
-    if declared.kind() == "TensorType" and literal in ("i", "f"):
-        node.t_("value", torch.tensor(getattr(node, literal)("value"), dtype=declared.dtype()))
-    try:
-        value: Any = node.output().toIValue()
-        fits = isinstance(value, _LITERALS.get(declared.kind(), object))
-        if declared.kind() == "ListType" and fits:
-            element = declared.getElementType().kind()
-            fits = all(isinstance(item, _LITERALS.get(element, object)) for item in value)
-    except RuntimeError:
-        fits = False
-    if not fits:
-        return f"the constant is not of its declared type, {declared}; correct one or the other"
-    return None
 
 
 def _primitive_fits(node: torch.Node) -> bool:

@@ -14,7 +14,7 @@ from poros_py.frontends.torchscript.operators import DTYPES
 from poros_py.frontends.torchscript.program import Program
 from poros_py.frontends.torchscript.state import State
 from poros_py.frontends.torchscript.values import Refusal, from_python, to_python
-from poros_py.graph.torch_private import Schema, optimized_execution
+from poros_py.graph.torch_private import optimized_execution
 
 _PYTHON_TYPES: dict[str, Any] = {
     "TensorType": torch.Tensor,
@@ -32,14 +32,22 @@ _PYTHON_TYPES: dict[str, Any] = {
 
 class Interpreted(torch.nn.Module):
     def __init__(
-        self, name: str, program: Program, schema: Schema, results: Sequence[Any], module: Any
+        self,
+        name: str,
+        program: Program,
+        parameters: Mapping[str, Any],
+        results: Sequence[Any],
+        module: Any,
     ) -> None:
-        """`results` are the types of the graph's outputs, and `module` the native one, if any."""
+        """`parameters` are the schema's, by unique names, and `results` the types of the outputs.
+
+        `module` is the native one, if any.
+        """
         super().__init__()
         self._name = name
         self._program = program
         self._results = list(results)
-        self.declared = list(schema.arguments)[module is not None :]
+        self._declared = dict(parameters)
         self.state = State(program, module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,10 +65,15 @@ class Interpreted(torch.nn.Module):
         return self._structured(outputs)
 
     def as_reference(self, model: Callable[..., Any]) -> Callable[..., Any]:
+        """The oracle. TorchScript binds its arguments itself, so no slip in `_bind` is shared."""
+
         def reference(*args: Any, **kwargs: Any) -> Any:
-            arguments = self._bind(args, kwargs)
+            if any(self._declared[name].name != name for name in kwargs.keys() & self._declared):
+                # TorchScript has no name for an input whose own is taken.
+                later = list(self._declared)[len(args) :]
+                args, kwargs = (*args, *(kwargs[name] for name in later)), {}
             with torch.no_grad(), optimized_execution(False), self.state.mirrored():
-                results = model(*arguments)
+                results = model(*args, **kwargs)
             return self._structured((results,) if len(self._results) == 1 else results)
 
         return reference
@@ -70,7 +83,7 @@ class Interpreted(torch.nn.Module):
         return results[0] if len(results) == 1 else results
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        names = [parameter.name for parameter in self.declared]
+        names = list(self._declared)
         takes = f"{self._name} takes {len(names)} inputs ({', '.join(names)})"
         if len(args) > len(names):
             raise PorosError(f"{takes} but got {len(args)}; pass only those")
@@ -78,15 +91,15 @@ class Interpreted(torch.nn.Module):
             raise PorosError(f"{takes}, not also {', '.join(extra)}; pass only those")
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         values = []
-        for parameter in self.declared:
-            if parameter.name not in given and not parameter.has_default_value():
-                raise PorosError(f"{takes} but {parameter.name} is missing; pass it")
-            value = given.get(parameter.name, parameter.default_value)
+        for name, parameter in self._declared.items():
+            if name not in given and not parameter.has_default_value():
+                raise PorosError(f"{takes} but {name} is missing; pass it")
+            value = given.get(name, parameter.default_value)
             try:
                 values.append(_conformed(value, parameter.type))
             except TypeError:
                 raise PorosError(
-                    f"input {parameter.name} of {self._name} is declared as "
+                    f"input {name} of {self._name} is declared as "
                     f"{parameter.type.annotation_str}, which this {type(value).__name__} is not; "
                     "pass a value of that type"
                 ) from None
