@@ -5,11 +5,12 @@ VENV ?= .venv
 BIN = "$(VENV)/bin"
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
 
-.PHONY: help demo test test-all test-gpu lint docs
+.PHONY: help demo test sweep test-all test-gpu lint docs
 
 help:
 	@echo "make demo      compile a pretrained ResNet-18 and compare it with PyTorch"
 	@echo "make test      run the tests, less the slow ones"
+	@echo "make sweep     run the slow ones: more cases, random programs and large models"
 	@echo "make test-all  run every test"
 	@echo "make test-gpu  run every test on real engines; fails without a GPU"
 	@echo "make lint      check style, types and the direction of imports"
@@ -20,6 +21,9 @@ demo: $(VENV)/installed-demo
 
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow"
+
+sweep: $(VENV)/installed-dev
+	$(PYTEST) -m slow
 
 test-all: $(VENV)/installed-dev
 	$(PYTEST)

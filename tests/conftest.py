@@ -1,4 +1,6 @@
 import gc
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+_LINES = Path(__file__).with_name("slow.txt").read_text(encoding="utf-8").splitlines()
+_SLOW = re.compile(
+    "|".join(re.escape(x).replace(r"\*", ".*") for x in _LINES if x and not x.startswith("#"))
+)
+
+
+def pytest_itemcollected(item):
+    """Marks the tests that slow.txt lists."""
+    name = item.nodeid.removeprefix("tests/")
+    if _SLOW.fullmatch(name) or _SLOW.fullmatch(name.partition("[")[0]):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
