@@ -1,5 +1,7 @@
 """Takes the in-place ops out of an exported program, where that needs no second trace."""
 
+from typing import Any
+
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
@@ -26,9 +28,13 @@ def made_functional(program: ExportedProgram) -> bool:
 
 def _needs_retracing(node: Node) -> bool:
     """A scope holds a graph of its own; a norm in training writes, though its schema denies it."""
-    if node.target in _NORMS:
-        return node.args[3] is not None and bool(node.args[5])
-    return getattr(node.target, "__name__", "") in _SCOPES
+    return bool(updated_statistics(node)) or getattr(node.target, "__name__", "") in _SCOPES
+
+
+def updated_statistics(node: Node) -> tuple[Any, ...]:
+    """The running mean and variance, if the node is a norm in training."""
+    is_training = node.target in _NORMS and node.args[3] is not None and node.args[5]
+    return node.args[3:5] if is_training else ()
 
 
 def _reveal_aliases(nodes: list[Node]) -> bool:

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from poros_py.errors import PorosError
+from poros_py.graph.origin import current_location
 from poros_py.graph.torch_private import for_real, is_recording, pytree, schema_of
 from poros_py.network.registry import decomposition_for
 
@@ -31,6 +33,16 @@ def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 def _shape_as_tensor(x: torch.Tensor) -> torch.Tensor:
     sizes = [torch.scalar_tensor(size, dtype=torch.int64) for size in x.shape]
     return torch.stack(sizes) if sizes else torch.empty(0, dtype=torch.int64)
+
+
+def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Export does not see `tensor.data = value`."""
+    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+        raise PorosError(
+            f"the model gives a tensor another shape or dtype through .data at "
+            f"{current_location()}; assign the new tensor itself"
+        )
+    tensor.copy_(value.clone())
 
 
 def _decomposed(op: Any) -> Callable[..., Any]:
@@ -140,6 +152,8 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 }
 
 _SPELLINGS[torch.Tensor.__getitem__] = _indexed
+_DATA: Any = torch.Tensor.data
+_SPELLINGS.update({_DATA.__get__: torch.Tensor.detach, _DATA.__set__: _set_data})
 _SPELLINGS.update(dict.fromkeys((torch._shape_as_tensor, _SHAPE, _SHAPE.default), _shape_as_tensor))
 _SPELLINGS.update(
     (norm, _from_front(norm))

@@ -1,48 +1,55 @@
-"""One trace of a model under `torch.export`, at one size, into our graph."""
+"""Traces a model under `torch.export`, at one size, into our graph."""
 
+import logging
 import traceback
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import sympy
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
+from poros_py.capture import eager_paths
+from poros_py.capture.carrying import Carrier
 from poros_py.capture.functional import made_functional
+from poros_py.capture.numbering import Numbering
+from poros_py.capture.phases import Explorer, SpyRead
 from poros_py.capture.prune_guards import prune_guards
-from poros_py.capture.recurrent import SymbolicLengths, retraced
+from poros_py.capture.recurrent import retraced
 from poros_py.capture.retracing import functionalized
+from poros_py.capture.session import Phase, Reorder, Session, Variables, keys_of
 from poros_py.capture.shape_checks import shape_checks
-from poros_py.capture.state import preserved
-from poros_py.capture.traceable import Traceable
+from poros_py.capture.state import put_back
+from poros_py.capture.trace import Trace
+from poros_py.capture.variables import Variable
+from poros_py.capture.weights import Weights
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.source import Source
 from poros_py.graph import origin
-from poros_py.graph.guards import Guard, GuardRecorder
-from poros_py.graph.importing import SYMBOLIC_TYPES, Importer
-from poros_py.graph.metadata import annotate, make_state, names_of
-from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
+from poros_py.graph.guards import Guard
+from poros_py.graph.importing import Importer
+from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
 from poros_py.graph.torch_private import (
-    declare_symbol,
-    on_traced_node,
-    pytree,
     quiet_fake_failures,
     storage_id,
     untrack_inputs,
 )
 from poros_py.graph.types import (
     TensorType,
-    add_constant,
     all_nodes,
+    draws_random_numbers,
     remove_dead_nodes,
     tensor_types,
 )
 from poros_py.graph.variant import Variant
+
+log = logging.getLogger("poros_py")
+
+_MAX_ATTEMPTS = 8
+_REORDERINGS: tuple[Reorder, ...] = (lambda keys: keys[::-1], lambda keys: [*keys[1:], *keys[:1]])
 
 
 class Tracer:
@@ -54,34 +61,107 @@ class Tracer:
         self._source = source
         self._signature = signature
         self._devices = devices
-        self._copies: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._names: dict[Any, list[str]] = defaultdict(list)
-        for name, weight in source.weights.items():
-            if isinstance(weight, torch.Tensor):
-                self._names[_memory_of(weight)].append(name)
+        self._weights = Weights(source)
+        self._variables = Variables(source.traceable)
+        self._explorer = Explorer(source.name, self._variables, self._trace_in_each_order)
+        self._carrier = Carrier(self._variables, self._explorer, self._weights.names)
+        self._asks = eager_paths.function_that_asks(self._variables.reachable.code)
+        self._sizes: list[Sizes] = []
+        self.revision = 0
+        """Goes up whenever a new size may have changed the state that earlier graphs need."""
 
     def trace(self, sizes: Sizes) -> Variant:
         """The graph at these sizes, and the guards under which it holds for others."""
-        session = _Session(self._source, self._signature, sizes)
-        ranges = self._signature.ranges
+        all_sizes = self._sizes if sizes in self._sizes else [*self._sizes, sizes]
+        machine = self._explorer.explore(all_sizes)
+        variant = self._carrier.variant(machine, all_sizes.index(sizes))
+        if self._sizes and all_sizes is not self._sizes:
+            self.revision += any(trace.after for trace in machine.all_traces)
+        self._sizes = all_sizes
+        return variant
+
+    def unused_weights(self, variants: Sequence[Variant]) -> frozenset[str]:
+        """The names of the weights that no graph reads."""
+        return self._weights.unused(variants)
+
+    def _trace_in_each_order(self, sizes: Sizes, phase: Phase, spied: Set[Variable]) -> Trace:
+        """Also notes in the signature whether the order of the arguments' keys matters."""
+        trace, numbering = self._trace(sizes, phase, spied, None), Numbering([sizes])
+        for reorder in _REORDERINGS[: max(self._signature.most_keys - 1, 0)]:
+            if not self._signature.is_ordered:
+                try:
+                    other = self._trace(sizes, phase, spied, reorder)
+                    is_same = other.numbered(numbering, {}) == trace.numbered(numbering, {})
+                    self._signature.is_ordered = not is_same or other.after != trace.after
+                except PorosError:
+                    self._signature.is_ordered = True
+        return trace
+
+    def _trace(
+        self, sizes: Sizes, phase: Phase, spied: Set[Variable], reorder: Reorder | None
+    ) -> Trace:
+        name, variables = self._source.name, self._variables
+        for _ in range(_MAX_ATTEMPTS):
+            session = Session(name, self._signature, variables, sizes, phase, spied, reorder)
+            try:
+                trace = self._run(session)
+            except PorosError as error:
+                if session.reads or (spied - set(variables.reachable.iterators)):
+                    unknown = dict.fromkeys(spied, origin.UNKNOWN)
+                    raise SpyRead(session.reads or unknown) from None
+                if not session.constant_writes.before:
+                    self._stop_answering_as_in_eager(error)
+                continue
+            finally:
+                for key, (tensor, value) in session.constant_writes.before.items():
+                    put_back(tensor, value)
+                    variables.written[key] = tensor
+            if session.reads:
+                raise SpyRead(session.reads)
+            if trace is not None:
+                return trace
+        raise PorosError(f"{name} writes to a new constant in each trace; write to a clone of it")
+
+    def _stop_answering_as_in_eager(self, error: PorosError) -> None:
+        """Raises the error, unless the model has a path for tracing that is yet to be tried."""
+        if self._asks is None:
+            raise error
+        log.warning(
+            "poros_py: the eager path of %s cannot be traced, so what it does under "
+            "torch.compiler.is_compiling() is compiled instead",
+            self._asks,
+        )
+        self._asks = None
+
+    def _run(self, session: Session) -> Trace | None:
+        """None if the model wrote to tensors that have to be traced as buffers."""
+        sizes, ranges = session.sizes, self._signature.ranges
+        held = [session.phase[variable].types[n] for variable, n in keys_of(session.phase)]
+        types = [*self._signature.inputs.values(), *held]
         traces = []
         try:
-            with preserved(self._source.traceable), torch.no_grad(), warnings.catch_warnings():
+            with torch.no_grad(), warnings.catch_warnings(), quiet_fake_failures():
                 warnings.simplefilter("ignore")
-                program = self._export(session, sizes)
+                program = self._export(session, types)
+                if session.constant_writes.before:
+                    return None
                 importer = Importer(session.rename, _origin)
-                if not made_functional(program):
+                # The casts of the caller's autocast show only in a second trace.
+                is_cast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+                if not made_functional(program) or is_cast:
                     # A second trace drops unused ops, whose sizes the model may have read.
-                    traces += [self._import(program, importer)[0]] if session.recorder else []
+                    if session.recorder:
+                        traces.append(self._weights.imported(program, importer, types)[0])
                     program = retraced(program, functionalized)
         except PorosError:
             raise
         except Exception as error:
-            raise self._refusal(error, sizes) from error
+            raise self._refusal(error, session) from error
         finally:
+            self._variables.snapshot.restore()
             if session.env is not None:
                 untrack_inputs(session.env)
-        graph, written = self._import(program, importer)
+        graph, written = self._weights.imported(program, importer, types)
         # PyTorch cannot trace a size of 1 as a symbol, so such a trace holds for 1 alone.
         guards = [Guard(sympy.Eq(s, 1), "a size of 1", False) for s in sizes if sizes[s] == 1]
         guards += session.recorder.take(session.rename, ranges) if session.recorder else []
@@ -94,154 +174,94 @@ class Tracer:
             for condition, guard in checks.items()
             if known.isdisjoint((condition, condition.reversed))
         )
+        in_place: set[Any] = set(map(storage_id, written))
+        inputs = graph.find_nodes(op="placeholder")[len(self._signature.inputs) :]
+        for key, node in zip(keys_of(session.phase), inputs, strict=True):
+            for write in [x for x in node.users if x.target is torch.ops.aten.copy_.default]:
+                if write.args[0] is node:  # Its new value is among the outputs.
+                    in_place.add(key)
+                    graph.erase_node(write)
         remove_dead_nodes(graph)
-        return Variant(graph, session.outputs, ranges, needed, written)
+        self._refuse_seeded_draws(graph)
+        variant = Variant(graph, session.outputs, ranges, needed, written)
+        return Trace(variant, session.phase, session.after, session.used, session.aliases, in_place)
 
-    def _export(self, session: "_Session", sizes: Sizes) -> ExportedProgram:
-        types = self._signature.inputs.values()
+    def _refuse_seeded_draws(self, graph: Graph) -> None:
+        reachable = self._variables.reachable
+        if reachable.is_named("manual_seed") and draws_random_numbers(graph):
+            raise PorosError(
+                f"{self._source.name} seeds PyTorch at {reachable.line_with('manual_seed')}, which "
+                "a compiled model would not; draw the numbers ahead, and keep them in a buffer"
+            )
+
+    def _export(self, session: Session, types: Sequence[TensorType]) -> ExportedProgram:
+        sizes = session.sizes
+        devices = [*self._devices, *(x for value in session.phase.values() for x in value.devices)]
         examples = tuple(
             torch.empty(each.shape_at(sizes), dtype=each.dtype, device=device)
-            for each, device in zip(types, self._devices, strict=True)
+            for each, device in zip(types, devices, strict=True)
         )
         varying = tuple(
             {axis: Dim.AUTO for axis, dim in enumerate(each.shape) if sizes.get(dim, 1) > 1}
             for each in types
         )
         dynamic_shapes = {"tensors": varying} if any(varying) else None
-        root = _Root(self._source.traceable, session.call_model)
-        with quiet_fake_failures():
+        root = _Root(self._source.traceable, session.call_model, self._variables.written)
+        with (
+            eager_paths.transformers_as_in_eager(),
+            eager_paths.answering_as_in_eager(self._asks is not None),
+        ):
             return torch.export.export(root, examples, dynamic_shapes=dynamic_shapes, strict=False)
 
-    def _refusal(self, error: Exception, sizes: Sizes) -> PorosError:
+    def _refusal(self, error: Exception, session: Session) -> PorosError:
+        if isinstance(error, _Failure):
+            assert isinstance(error.__cause__, Exception)
+            error = error.__cause__
+        log.debug("The capture failed", exc_info=error)
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame for frame in frames if origin.is_users_file(frame.filename)]
         where = (
             f" at {origin.source_line(lines[-1].filename, lines[-1].lineno or 0)}" if lines else ""
         )
         inputs = ", ".join(
-            f"{name}: {TensorType(each.dtype, each.shape_at(sizes))}"
+            f"{name}: {TensorType(each.dtype, each.shape_at(session.sizes))}"
             for name, each in self._signature.inputs.items()
         )
+        kept = ", ".join(map(str, list(session.phase)[:3]))
         if "DataDependent" in type(error).__name__:
             fix = "write what depends on a tensor's values with torch.cond, or script the model"
+        elif "Aliased inputs" in str(error):
+            fix = "it keeps another view of a tensor that it writes to, so take the view in forward"
         else:
             fix = "check that the model runs on such inputs and that torch.export can trace it"
         return PorosError(
-            f"{self._source.name} cannot be captured for inputs ({inputs}): "
+            f"{self._source.name} cannot be captured for inputs ({inputs})"
+            f"{f', with {kept} as state' if kept else ''}: "
             f"{type(error).__name__}: {first_line(error)[:300]}{where}; {fix}"
         )
 
-    def _import(
-        self, program: ExportedProgram, importer: Importer
-    ) -> tuple[Graph, tuple[torch.Tensor, ...]]:
-        signature = program.graph_signature
-        targets = [
-            None if spec.kind == OutputKind.USER_OUTPUT else spec.target
-            for spec in signature.output_specs
-        ]
-        weights = {**program.state_dict, **program.constants}
-        graph = Graph()
-        operands: dict[Any, Node] = {}
-        written = []
-        inputs = iter(self._signature.inputs.values())
-        for spec, traced in zip(signature.input_specs, program.graph.nodes, strict=False):
-            if spec.kind == InputKind.USER_INPUT:
-                node = operands[spec.arg.name] = graph.placeholder(spec.arg.name)
-                annotate(node, type=next(inputs))
-                continue
-            weight = weights.get(spec.target or "")
-            if not isinstance(weight, torch.Tensor):
-                raise PorosError(
-                    f"{self._source.name} prints or uses a custom class ({spec.arg.name}), "
-                    "which cannot be compiled; take that out of its forward"
-                )
-            if spec.target in targets:
-                written.append(weight)
-            copy = self._copy(str(spec.target), weight) if traced.users else weight
-            node = operands[spec.target] = add_constant(graph, copy, spec.arg.name)
-            annotate(node, names=self._names.get(_memory_of(weight), []))
-            if spec.target in targets:
-                make_state(node)
-        results = importer.copy(program.graph_module, list(operands.values()), graph)
-        pairs = list(zip(targets, results, strict=True))
-        for target, value in pairs:
-            if target is not None:
-                graph.call_function(torch.ops.aten.copy_.default, (operands[target], value))
-        graph.output(tuple(value for target, value in pairs if target is None))
-        return graph, tuple(written)
 
-    def unused_weights(self, variants: Sequence[Variant]) -> frozenset[str]:
-        """Those that share no memory with a weight that a graph reads."""
-        used = {name for each in variants for x in each.graph.nodes for name in names_of(x)}
-        read = {_memory_of(weight)[0] for weight, _ in self._copies.values()}
-        idle = (names for (storage, *_), names in self._names.items() if storage not in read)
-        return frozenset(name for names in idle for name in names) - used
-
-    def _copy(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        original, copy = self._copies.get(name, (None, None))
-        if copy is None or original is None or not original.is_set_to(weight):
-            copy = weight.detach().to("cpu", copy=True)
-            self._copies[name] = (weight, copy)
-        return copy
-
-
-def _memory_of(weight: torch.Tensor) -> tuple[Any, ...]:
-    if weight.layout != torch.strided:
-        return (id(weight),)
-    return storage_id(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+class _Failure(Exception):
+    """Carries an error through export, which would print the graph so far for some kinds."""
 
 
 class _Root(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, call: Any) -> None:
+    """What is exported. `written` are tensors to trace as buffers, by their ids."""
+
+    def __init__(self, model: torch.nn.Module, call: Any, written: Mapping[int, torch.Tensor]):
         super().__init__()
         self.model = model
         self.call = call
+        self.names = {key: f"poros_written_{position}" for position, key in enumerate(written)}
+        for key, name in self.names.items():
+            self.register_buffer(name, written[key].detach())
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.call(self.model, tensors)
-
-
-class _Session:
-    """What is learnt from inside one trace."""
-
-    def __init__(self, source: Source, signature: Signature, sizes: Sizes) -> None:
-        self._name = source.name
-        self._signature = signature
-        self._sizes = sizes
-        self.rename: dict[sympy.Symbol, sympy.Symbol] = {}
-        self.recorder: GuardRecorder | None = None
-        self.env: Any = None
-        self.outputs: Layout
-
-    def call_model(self, model: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
-        self._watch_sizes(tensors)
-        on_traced_node(origin.note_location)
-        args, kwargs = self._signature.arguments(tensors)
-        with SymbolicLengths(), Traceable():
-            paths, tree = pytree.tree_flatten_with_path(model(*args, **kwargs))
-        leaves, results = [], []
-        for path, leaf in paths:
-            name = "output" + pytree.keystr(path)
-            if isinstance(leaf, (torch.Tensor, *SYMBOLIC_TYPES)):
-                results.append(leaf)
-            elif not isinstance(leaf, (*CONSTANT_TYPES, complex)):
-                raise PorosError(
-                    f"{name} of {self._name} is a {type(leaf).__name__}; return tensors, numbers, "
-                    "and lists, tuples and dicts of them (for a cache, pass use_cache=False)"
-                )
-            leaves.append(leaf if isinstance(leaf, (*CONSTANT_TYPES, complex)) else Slot(name))
-        self.outputs = Layout(tree, tuple(leaves))
-        return tuple(results)
-
-    def _watch_sizes(self, tensors: Sequence[torch.Tensor]) -> None:
-        for tensor, declared in zip(tensors, self._signature.inputs.values(), strict=True):
-            for size, ours in zip(tensor.shape, declared.shape, strict=True):
-                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                    self.env, theirs = size.node.shape_env, size.node.expr
-                    low, _, high = self._signature.ranges[ours]
-                    declare_symbol(self.env, theirs, low, self._sizes[ours], high)
-                    self.rename[theirs] = ours
-                    self.recorder = self.recorder or GuardRecorder(self.env)
+        stand_ins = {key: getattr(self, name) for key, name in self.names.items()}
+        try:
+            return self.call(self.model, tensors, stand_ins)
+        except RuntimeError as error:
+            raise _Failure from error
 
 
 def _emptiness_guards(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:
@@ -260,6 +280,7 @@ def _emptiness_guards(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Gu
 
 
 def _origin(node: Node) -> origin.Origin:
-    if marked := node.meta.get("custom", {}).get(origin.ANNOTATION):
-        return origin.Origin(*marked)
-    return origin.Origin(str(node.target), origin.recorded_location(node), node.name)
+    path = next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")
+    marked = node.meta.get("custom", {}).get(origin.ANNOTATION)
+    op, location, call = marked or (str(node.target), origin.recorded_location(node), node.name)
+    return origin.Origin(op, location, call, path.removeprefix("model").removeprefix("."))

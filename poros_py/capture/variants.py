@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -11,9 +11,10 @@ import torch
 from torch.fx.node import map_aggregate
 
 from poros_py.capture.merging import merged
+from poros_py.capture.phases import StateError
 from poros_py.capture.tracing import Tracer
 from poros_py.errors import PorosError
-from poros_py.graph.guards import Guard, all_hold, first_broken, probe_points
+from poros_py.graph.guards import Guard, all_hold, boundary_points, first_broken, probe_points
 from poros_py.graph.metadata import annotate
 from poros_py.graph.symbols import Range, Ranges, Sizes, Symbolic, bounds, corner, plain
 from poros_py.graph.torch_private import pytree
@@ -34,11 +35,18 @@ class Captured:
 
 def capture(tracer: Tracer, ranges: Ranges) -> Captured:
     """Traces once, then again at any size that the graphs so far do not hold for."""
+    while True:
+        revision, captured = tracer.revision, _cover(tracer, ranges)
+        if revision == tracer.revision:
+            return Captured(list(map(_narrow, captured.variants)), captured.requirements)
+
+
+def _cover(tracer: Tracer, ranges: Ranges) -> Captured:
     variants, traces = [_first_trace(tracer, ranges)], 1
     # Broadcasting one of two tied sizes from 1 would work, but is not what a range asks for.
     requirements = [each for each in variants[0].guards if each.inside_op and each.ties_two_sizes]
     corners = [corner(ranges, which) for which in ("opt", "min", "max")]
-    for sizes in probe_points(ranges):
+    for sizes in _points(ranges, variants):
         if any(all_hold(variant.guards, sizes) for variant in variants):
             continue
         if sizes not in corners and not all_hold(requirements, sizes):
@@ -46,15 +54,26 @@ def capture(tracer: Tracer, ranges: Ranges) -> Captured:
         broken = first_broken([variant.guards for variant in variants], sizes)
         try:
             variant = _trace_for(tracer, sizes, variants)
+        except StateError:
+            raise
         except PorosError as error:
             if sizes in corners:
                 raise _narrowed(broken, str(error).rpartition("; ")[0]) from error
             requirements.append(broken)
             continue
-        variants, traces = _joined(variants, variant), traces + 1
+        variants[:], traces = _joined(variants, variant), traces + 1
         if len(variants) > MAX_VARIANTS or traces > _MAX_TRACES:
             raise _narrowed(broken, f"the model takes over {MAX_VARIANTS} graph variants within it")
-    return Captured([_narrow(variant) for variant in variants], requirements)
+    return Captured(variants, requirements)
+
+
+def _points(ranges: Ranges, variants: Sequence[Variant]) -> Iterator[Sizes]:
+    """The sizes to try: those spread over the ranges, then those where a guard so far turns."""
+    yield from probe_points(ranges)
+    seen: set[Guard] = set()
+    while new := [guard for each in variants for guard in each.guards if guard not in seen]:
+        seen.update(new)
+        yield from boundary_points(ranges, new)
 
 
 def _joined(variants: Sequence[Variant], new: Variant) -> list[Variant]:
@@ -67,7 +86,7 @@ def _joined(variants: Sequence[Variant], new: Variant) -> list[Variant]:
 def _first_trace(tracer: Tracer, ranges: Ranges) -> Variant:
     opt = corner(ranges, "opt")
     if 1 in opt.values():
-        with contextlib.suppress(PorosError):
+        with _unless_it_fails():
             return tracer.trace({symbol: max(size, 2) for symbol, size in opt.items()})
     return tracer.trace(opt)
 
@@ -79,11 +98,22 @@ def _trace_for(tracer: Tracer, sizes: Sizes, known: Sequence[Variant]) -> Varian
         if not any(all_hold(variant.guards, {**larger, symbol: 2}) for variant in known):
             larger[symbol] = 2
     if larger != sizes:
-        with contextlib.suppress(PorosError):
+        with _unless_it_fails():
             variant = tracer.trace(larger)
             if all_hold(variant.guards, sizes):
                 return variant
     return tracer.trace(sizes)
+
+
+@contextlib.contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """Goes on if the model does not run at the sizes. State that cannot be kept is still raised."""
+    try:
+        yield
+    except StateError:
+        raise
+    except PorosError:
+        pass
 
 
 def _narrowed(guard: Guard, cause: str) -> PorosError:

@@ -1,7 +1,7 @@
 """A model together with the inputs that it is to be compiled for."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from poros_py.frontends.load import load_source, parameter_names
 from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.graph.inputs import Input, example_of
 from poros_py.graph.signature import Signature
+from poros_py.graph.torch_private import pytree
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,21 @@ class CompileInputs:
     """Where the source model runs."""
     is_held_on_host: bool = False
     """The user has no say in where a file's weights are, so the examples go to them."""
+    call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    """The arguments and keyword arguments as the user gave them."""
+
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Any]:
+        """The user's own call, with these in place of its tensors, for the oracle.
+
+        It does without the signature, so that a mistake there shows as a mismatch.
+        """
+        if self.call is None:
+            return self.signature.arguments(tensors)
+        remaining = iter(tensors)
+        args, kwargs = pytree.tree_map_only(
+            (torch.Tensor, Input), lambda _: next(remaining), self.call
+        )
+        return args, kwargs
 
     @property
     def nearest_gpu(self) -> torch.device:
@@ -58,7 +74,8 @@ class CompileInputs:
         gpus = [each.device for each in map(example_of, given) if each is not None and each.is_cuda]
         device = _device_of(source.traceable) or (gpus[0] if gpus else torch.device("cpu"))
         is_loaded = isinstance(model, str | os.PathLike) or source.framework == "Paddle"
-        return CompileInputs(source, signature, given, device, is_loaded and device.type == "cpu")
+        is_held_on_host = is_loaded and device.type == "cpu"
+        return CompileInputs(source, signature, given, device, is_held_on_host, (args, kwargs))
 
 
 def _fixed(declared: DeclaredInput) -> Input:

@@ -15,10 +15,9 @@ import torch
 
 from poros_py.graph.origin import current_location
 from poros_py.graph.symbols import Ranges, Sizes, corner, evaluator
-from poros_py.graph.torch_private import intercept_guards, interval_of
+from poros_py.graph.torch_private import OP_FRAMES, TRACE_FRAME, intercept_guards, interval_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OP_FRAMES = frozenset({"proxy_call", "set_meta", "_dispatch_impl", "_cached_dispatch_impl"})
 _LAYOUT_CALLS = frozenset({"contiguous", "is_contiguous", "reshape", "flatten", "to"})
 _VALUES_PER_SWEEP = 1024
 _RANDOM_POINTS = 256
@@ -106,12 +105,12 @@ def _is_proven(condition: sympy.Basic, limits: Any) -> bool:
 def _asked_inside_op(frame: FrameType | None, is_condition: bool) -> bool:
     while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
         name = frame.f_code.co_name
-        if name in _OP_FRAMES:
+        if name in OP_FRAMES:
             return True
         if name == "__torch_function__" and is_condition:
             if getattr(frame.f_locals.get("func"), "__name__", "") in _LAYOUT_CALLS:
                 return True
-        elif name == "trace":
+        elif name == TRACE_FRAME:
             return False  # What lies further out belongs to an enclosing trace.
         frame = frame.f_back
     return False
@@ -130,9 +129,42 @@ def first_broken(traces: Iterable[Sequence[Guard]], sizes: Sizes) -> Guard:
     return max(partings, key=lambda parting: parting[0])[1]
 
 
-def probe_points(ranges: Ranges) -> Sequence[Sizes]:
-    """Sizes spread over the ranges: the corners, sweeps of one size and of all, and some more."""
-    return _probe_points(tuple(ranges.items()))
+def probe_points(ranges: Ranges, guards: Iterable[Guard] = ()) -> Sequence[Sizes]:
+    """Sizes spread over the ranges: corners, sweeps, random ones, and where the guards turn."""
+    return [*_probe_points(tuple(ranges.items())), *boundary_points(ranges, guards)]
+
+
+def boundary_points(ranges: Ranges, guards: Iterable[Guard]) -> list[Sizes]:
+    """Sizes at and beside which the two sides of a guard on several sizes are equal.
+
+    Sweeps of one size seldom meet `mask == past + new` while another size is 1.
+    """
+    relations = (guard.condition for guard in guards if isinstance(guard.condition, sympy.Rel))
+    gaps = dict.fromkeys(each.lhs - each.rhs for each in relations if len(each.free_symbols) > 1)
+    points = (point for gap in gaps for point in _roots(gap, tuple(ranges.items())))
+    return list({tuple(point.values()): point for point in points}.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _roots(gap: sympy.Expr, items: tuple[Any, ...]) -> list[Sizes]:
+    """Solves for each size in which `gap` is linear, with the others at their ends or at opt."""
+    ranges, value, found = dict(items), evaluator(gap), []
+    if not gap.free_symbols <= ranges.keys():
+        return []
+    choices = [sorted({low, min(low + 1, high), opt, high}) for low, opt, high in ranges.values()]
+    generator = random.Random(0)
+    bases = {tuple(map(generator.choice, choices)): None for _ in range(_RANDOM_POINTS)}
+    for base in (dict(zip(ranges, each, strict=True)) for each in bases):
+        for symbol in (each for each in ranges if each in gap.free_symbols):
+            with contextlib.suppress(ZeroDivisionError):
+                slope = value({**base, symbol: base[symbol] + 1}) - value(base)
+                root = base[symbol] - round(value(base) / slope)
+                if value({**base, symbol: root}) == 0:
+                    near = range(
+                        max(root - 1, ranges[symbol].min), min(root + 1, ranges[symbol].max) + 1
+                    )
+                    found += [{**base, symbol: size} for size in near]
+    return found
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from poros_py.graph.torch_private import pytree, registered_pytree_types
@@ -24,6 +25,34 @@ class Record(collections.OrderedDict[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         by_position = isinstance(key, int | slice) and not (isinstance(key, int) and key in self)
         return tuple(self.values())[key] if by_position else super().__getitem__(key)
+
+
+def _is_dict(value: Any) -> bool:
+    """Whether it is a kind of dict that pytrees match by key, whatever the order."""
+    return type(value) in (dict, collections.OrderedDict, collections.defaultdict)
+
+
+def key_orders(value: Any) -> Iterator[tuple[str, list[Any]]]:
+    """The path and the keys of each dict in a pytree."""
+    for path, leaf in pytree.tree_leaves_with_path(value, is_leaf=_is_dict):
+        if _is_dict(leaf):
+            yield (outer := pytree.keystr(path)), list(leaf)
+            for key, item in leaf.items():
+                yield from ((f"{outer}[{key!r}]{inner}", keys) for inner, keys in key_orders(item))
+
+
+def reordered(value: Any, reorder: Callable[[list[Any]], list[Any]]) -> Any:
+    """A copy of a pytree in which each dict has its keys in the order that `reorder` gives."""
+
+    def copied(leaf: Any) -> Any:
+        if not _is_dict(leaf):
+            return leaf
+        other = leaf.copy()
+        other.clear()
+        other.update((key, reordered(leaf[key], reorder)) for key in reorder(list(leaf)))
+        return other
+
+    return pytree.tree_map(copied, value, is_leaf=_is_dict)
 
 
 def outline_of(tree: Any) -> Outline:

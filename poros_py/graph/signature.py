@@ -1,7 +1,8 @@
 """How a call's arguments map to the graph's flat inputs, and its flat outputs to the result."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from poros_py.errors import PorosError, first_line
 from poros_py.graph.inputs import Input
-from poros_py.graph.pytrees import outline_of
+from poros_py.graph.pytrees import key_orders, outline_of, reordered
 from poros_py.graph.symbols import Dim, Range, size_symbol
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import TensorType, dtype_name
@@ -48,6 +49,10 @@ class Signature:
         """How many arguments the model is given by position when it is traced."""
         unnamed = [f"input{position}" for position in range(len(parameters), len(args))]
         self.parameters = [*parameters, *unnamed]
+        if len(set(self.parameters)) < len(self.parameters):
+            self.parameters = _made_distinct(self.parameters)
+        self.is_ordered = False
+        """Whether the model depends on the order of a dict's keys, or of its `**kwargs`."""
         self.inputs: dict[str, TensorType] = {}
         self.ranges: dict[sympy.Symbol, Range] = {}
         self.layouts = {
@@ -73,7 +78,8 @@ class Signature:
         paths, tree = pytree.tree_flatten_with_path(value)
         leaves = []
         for path, leaf in paths:
-            name = argument + pytree.keystr(path)
+            if (name := argument + pytree.keystr(path)) in self.inputs:
+                name = _made_distinct([*self.inputs, name])[-1]
             if isinstance(leaf, torch.Tensor):
                 if leaf.layout != torch.strided or leaf.is_nested:
                     raise PorosError(f"input {name} is sparse or nested; give a dense tensor")
@@ -101,11 +107,39 @@ class Signature:
             )
         return symbol
 
-    def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The call of the source model that these flat inputs stand for."""
+    @property
+    def most_keys(self) -> int:
+        """The most keys of any dict among the arguments, or of those that `**kwargs` may take."""
+        return max(map(len, self._key_orders.values()))
+
+    @functools.cached_property
+    def _key_orders(self) -> dict[str, list[Any]]:
+        blanks = itertools.repeat(None)
+        return self._orders_in({name: each.fill(blanks) for name, each in self.layouts.items()})
+
+    def _orders_in(self, named: Mapping[str, Any]) -> dict[str, list[Any]]:
+        orders = {"the keyword arguments": [name for name in named if name not in self.parameters]}
+        for name, value in named.items():
+            orders.update((f"the keys of input {name}{path}", x) for path, x in key_orders(value))
+        return orders
+
+    def arguments(
+        self, tensors: Sequence[Any], reorder: Callable[[list[Any]], list[Any]] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call of the source model that these flat inputs stand for.
+
+        `reorder` puts the keys of each dict, and the keyword arguments, in another order.
+        """
         remaining = iter(tensors)
         named = [(name, layout.fill(remaining)) for name, layout in self.layouts.items()]
-        return tuple(value for _, value in named[: self.positional]), dict(named[self.positional :])
+        args = tuple(value for _, value in named[: self.positional])
+        call = args, dict(named[self.positional :])
+        if reorder is None:
+            return call
+        declared = {name: value for name, value in call[1].items() if name in self.parameters}
+        others = {name: value for name, value in call[1].items() if name not in declared}
+        args, declared, others = reordered((args, declared, others), reorder)
+        return args, declared | others
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """What stands in the tensors' places in a call, once the rest is seen to be as compiled."""
@@ -131,6 +165,12 @@ class Signature:
                         f"input {name} was compiled in as {expected!r} but is now {shown}; "
                         "compile again, or pass a value that varies as a tensor"
                     )
+        for what, keys in self._orders_in(named).items() if self.is_ordered else ():
+            if keys != self._key_orders.get(what, keys):
+                raise PorosError(
+                    f"{what} are in the order {keys}, but the model depends on their order and was "
+                    f"compiled for {self._key_orders[what]}; pass them so, or compile again"
+                )
         return tensors
 
     def sizes(self, tensors: Sequence[Any]) -> dict[sympy.Symbol, int]:
@@ -152,6 +192,16 @@ class Signature:
                         "elsewhere; axes that share a name must be equal"
                     )
         return sizes
+
+
+def _made_distinct(names: Sequence[str]) -> list[str]:
+    """The names, with a suffix on each that repeats an earlier one."""
+    distinct: dict[str, None] = {}
+    for name in names:
+        while name in distinct:
+            name += "_"
+        distinct[name] = None
+    return list(distinct)
 
 
 def _leaves(name: str, layout: Layout, value: Any) -> Sequence[Any]:

@@ -13,8 +13,10 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.utils import _maybe_run_with_interpreter, reenter_make_fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import (
     ProxyTorchDispatchMode,
     disable_proxy_modes_tracing,
@@ -42,6 +44,20 @@ __all__ = [
     "pytree",
     "size_functions",
 ]
+
+OP_FRAMES = {
+    "proxy_call": proxy_tensor,
+    "set_meta": proxy_tensor,
+    "_dispatch_impl": FakeTensorMode,
+    "_cached_dispatch_impl": FakeTensorMode,
+}
+"""The functions within which a traced op works out its shapes and strides, and their owners."""
+TRACE_FRAME = "trace"
+"""The method of `torch.fx.Tracer` within which one whole trace runs."""
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
+"""The attributes in which `nn.RNNBase` lists its own weights."""
+CAUSAL_MASK_DETECTOR = (torch.nn.modules.transformer, "_detect_is_causal_mask")
 
 Schema = torch.FunctionSchema
 assert_scalar = torch.ops.aten._assert_scalar.default
@@ -140,6 +156,35 @@ def on_traced_node(visit: Callable[[torch.fx.Node], None]) -> None:
     tracer.create_node = create_and_visit
 
 
+def attribute_reader() -> Callable[[torch.fx.Node], Any]:
+    """A function that gives what a `get_attr` node of the running trace stands for."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    return lambda node: functools.reduce(getattr, str(node.target).split("."), tracer.root)
+
+
+def on_data_dependent_error(record: Callable[[Exception], None]) -> None:
+    """Shows `record` each error that the running trace makes for want of a tensor's values."""
+    env: Any = shape_env()
+    make = env._make_data_dependent_error
+
+    def make_and_record(*args: Any, **kwargs: Any) -> Any:
+        record(error := make(*args, **kwargs))
+        return error
+
+    env._make_data_dependent_error = make_and_record
+
+
+def is_untraceable(error: Exception) -> bool:
+    """Whether an op failed only because its tensors are fake."""
+    return isinstance(
+        error,
+        fake_tensor.DataDependentOutputException
+        | fake_tensor.DynamicOutputShapeException
+        | fake_tensor.UnsupportedOperatorException
+        | fake_tensor.UnsupportedFakeTensorException,
+    )
+
+
 def _ieee(kernel: str) -> Setting:
     return Setting(
         functools.partial(torch._C._get_fp32_precision_getter, "cuda", kernel),
@@ -155,11 +200,18 @@ without_cudnn = Switch(
     Setting(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp, False),
 ).held
 
-_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+
+def _silence(name: str) -> Setting:
+    log = logging.getLogger(name)
+    return Setting(lambda: log.disabled, functools.partial(setattr, log, "disabled"), True)
+
+
 quiet_fake_failures = Switch(
-    Setting(lambda: _FAKE_LOG.disabled, functools.partial(setattr, _FAKE_LOG, "disabled"), True)
+    _silence("torch._subclasses.fake_tensor"),
+    _silence("torch.fx.experimental.symbolic_shapes"),
+    _silence("torch.fx.experimental.recording"),
 ).held
-"""Fake tensors log each failure with its traceback, and trying sizes is expected to fail."""
+"""Tracing logs each failure with its traceback, and trying sizes is expected to fail."""
 
 
 class _WithoutTracedTf32(TorchDispatchMode):

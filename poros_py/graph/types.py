@@ -77,6 +77,11 @@ def is_random(node: Node) -> bool:
     return all(switch or switch is None for switch in switches)
 
 
+def draws_random_numbers(graph: Graph) -> bool:
+    """Whether it uses any that it draws."""
+    return any(node.users and is_random(node) for node in all_nodes(graph))
+
+
 def named_arguments(node: Node) -> dict[str, Any]:
     """The arguments of an ATen node by the names in its schema, defaults included."""
     assert isinstance(node.target, OpOverload)

@@ -21,3 +21,5 @@ class Variant:
     guards: tuple[Guard, ...]
     written: tuple[torch.Tensor, ...]
     """The source model's own tensors that a call of it writes to."""
+    sets_variables: bool = False
+    """Whether a call of the source sets Python variables, such as a cache."""

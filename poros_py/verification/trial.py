@@ -1,6 +1,7 @@
 """One set of inputs, what the source model makes of them, and how a route compares."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,14 +11,29 @@ import torch
 from poros_py.capture.state import preserved
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.compile_inputs import CompileInputs
-from poros_py.graph.symbols import Sizes
+from poros_py.graph.metadata import state_of
+from poros_py.graph.symbols import Sizes, corner
 from poros_py.graph.torch_private import pytree, true_float32, without_cudnn, without_traced_tf32
-from poros_py.graph.types import all_nodes, is_random, tensor_types
+from poros_py.graph.types import (
+    TensorType,
+    all_nodes,
+    draws_random_numbers,
+    is_random,
+    tensor_types,
+    type_of,
+)
 from poros_py.graph.variant import Variant
 from poros_py.runtime.route import Route
-from poros_py.verification.samples import describe, sample_inputs, sizes_to_try
+from poros_py.verification.samples import (
+    describe,
+    other_inputs,
+    sample_inputs,
+    seeded_sizes,
+    sizes_to_try,
+)
 
 _WRITE = torch.ops.aten.copy_.default
+_FLAG = TensorType(torch.bool, ())
 _MAX_ELEMENTS_WITHOUT_CUDNN = 2**23
 """Of one sample. PyTorch's own convolution copies it once for each tap."""
 
@@ -27,35 +43,84 @@ class SourceFails(PorosError):
 
 
 def trials_for(request: CompileInputs, variant: Variant) -> list["Trial"]:
-    return [Trial(request, variant, sizes) for sizes in sizes_to_try(variant)]
+    """The min, opt and max shapes; then, with other values, the first again and a seeded one."""
+    trials = [Trial(request, variant, sizes) for sizes in sizes_to_try(variant)]
+    if not trials or trials[0].is_random:
+        return trials
+    if not trials[0].is_stateful:  # Such a trial has had other values already.
+        trials += _extra(request, variant, trials[0].sizes, trials[0], [True])
+    if (sizes := seeded_sizes(variant)) is not None:
+        trials += _extra(request, variant, sizes, trials[0], [True, False])
+    return trials
+
+
+def _extra(
+    request: CompileInputs, variant: Variant, sizes: Sizes, like: "Trial", varied: list[bool]
+) -> list["Trial"]:
+    """The first trial that the source takes well, if any. Nobody vouched for these inputs."""
+    for is_varied in varied:
+        with contextlib.suppress(PorosError):
+            trial = Trial(request, variant, sizes, is_extra=True, is_varied=is_varied)
+            if _is_finite(trial.expected) or not (is_varied or _is_finite(like.expected)):
+                return [trial]
+    return []
 
 
 class Trial:
-    def __init__(self, request: CompileInputs, variant: Variant, sizes: Sizes) -> None:
+    """One set of inputs, and the source's results for them. A model with state gets several."""
+
+    def __init__(
+        self,
+        request: CompileInputs,
+        variant: Variant,
+        sizes: Sizes,
+        *,
+        is_extra: bool = False,
+        is_varied: bool = False,
+    ) -> None:
         source, signature, device = request.source, request.signature, request.device
-        samples = sample_inputs(signature, request.given, sizes)
-        self.inputs = list(map(torch.Tensor.to, samples, request.input_devices))
         self.sizes = sizes
-        self.is_extra = False
-        """Whether it has other values than the examples. The report leaves such trials out."""
-        self.is_random = any(map(is_random, all_nodes(variant.graph)))
-        self._device = device
-        self._is_stateful = bool(variant.written)
+        self.is_extra = is_extra
+        """Whether it is beyond the min, opt and max shapes. The report leaves such trials out."""
+        self.is_random = draws_random_numbers(variant.graph)
+        states = [node for node in variant.graph.nodes if state_of(node) is not None]
+        self.is_stateful = bool(states)
+        self._request = request
+        self._draws = any(map(is_random, all_nodes(variant.graph)))
         self._writes = bool(variant.graph.find_nodes(op="call_function", target=_WRITE))
+        self.inputs = self._samples(variant, sizes, is_varied)
+        # Each flag may stand for a branch that only a later call takes.
+        later = 2 + sum(type_of(node) == _FLAG for node in states) if states else 0
+        self._later = [self._samples(variant, sizes, True) if states else self.inputs, self.inputs]
+        self._later = list(itertools.islice(itertools.cycle(self._later), later))
 
         def call(tensors: list[torch.Tensor]) -> Any:
-            args, kwargs = signature.arguments(tensors)
+            args, kwargs = request.arguments(tensors)
             may_hold_tf32 = source.framework == "TorchScript" and device.type == "cuda"
             with without_traced_tf32() if may_hold_tf32 else contextlib.nullcontext():
                 return source.reference(*args, **kwargs)
 
-        try:
+        def expect() -> Any:
             with (
                 preserved(source.traceable, variant.written),
                 _quick_kernels(variant, sizes),
                 true_float32(),
             ):
-                self.expected = self._observe(call)
+                if is_varied and variant.sets_variables and not states:
+                    # What the largest call leaves in a cache must not change a smaller one.
+                    with torch.no_grad(), self._leaving_the_seed():
+                        largest = self._samples(variant, corner(signature.ranges, "max"), False)
+                        call([tensor.clone() for tensor in largest])
+                return self._observe(call)
+
+        try:
+            try:
+                self.expected = expect()
+            except Exception:
+                if not self._later:
+                    raise
+                self._later = [self.inputs] * later
+                self.expected = expect()
         except PorosError:
             raise
         except Exception as error:
@@ -65,26 +130,41 @@ class Trial:
                 "poros.Input(example=...), narrow the range, or pass verify=False"
             ) from error
 
+    def _samples(self, variant: Variant, sizes: Sizes, is_varied: bool) -> list[torch.Tensor]:
+        signature, given = self._request.signature, self._request.given
+        if is_varied:
+            samples = other_inputs(signature, given, variant, sizes)
+        else:
+            samples = sample_inputs(signature, given, sizes)
+        return list(map(torch.Tensor.to, samples, self._request.input_devices))
+
     def actual(self, route: Route, states: Iterable[torch.Tensor]) -> Any:
+        """The compiled model's results, for a call that the signature takes apart as any other."""
+        request = self._request
+
+        def call(tensors: list[torch.Tensor]) -> Any:
+            flat = request.signature.flatten(*request.arguments(tensors))
+            return route(flat, self.sizes, request.device)
+
         with preserved(torch.nn.Module(), states):
-            return self._observe(lambda tensors: route(tensors, self.sizes, self._device))
+            return self._observe(call)
 
     def _observe(self, call: Callable[[list[torch.Tensor]], Any]) -> Any:
-        """The result and, where the model writes, the inputs after it and a second result."""
+        """The result and, where the model writes, the inputs after it and later results."""
         tensors = [tensor.clone() for tensor in self.inputs]
         with torch.no_grad(), self._leaving_the_seed():
-            result = call(tensors)
+            result = _snapshot(call(tensors))
             if not self._writes:
                 return result
-            observed = {"result": _snapshot(result), "inputs afterwards": _snapshot(tensors)}
-            if self._is_stateful:
-                observed["second call"] = _snapshot(call([each.clone() for each in self.inputs]))
+            observed = {"result": result, "inputs afterwards": _snapshot(tensors)}
+            for count, inputs in enumerate(self._later, 2):
+                observed[f"call {count}"] = _snapshot(call([each.clone() for each in inputs]))
         return observed
 
     @contextlib.contextmanager
     def _leaving_the_seed(self) -> Iterator[None]:
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        with torch.random.fork_rng(gpus, enabled=self.is_random):
+        with torch.random.fork_rng(gpus, enabled=self._draws):
             yield
 
 
@@ -101,3 +181,8 @@ def _quick_kernels(variant: Variant, sizes: Sizes) -> contextlib.AbstractContext
 
 def _snapshot(result: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, result)
+
+
+def _is_finite(result: Any) -> bool:
+    tensors = (leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor))
+    return all(each.isfinite().all() for each in tensors if each.dtype.itemsize > 1)

@@ -1,0 +1,226 @@
+"""The inside of one trace: sets the model's variables, calls it, and notes what changed."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
+
+import sympy
+import torch
+
+from poros_py.capture.frozen import Freezer, Frozen
+from poros_py.capture.reachable import Reachable
+from poros_py.capture.recurrent import SymbolicLengths
+from poros_py.capture.spies import GeneratorSpy, Spy
+from poros_py.capture.state import Snapshot
+from poros_py.capture.traceable import Traceable
+from poros_py.capture.variables import MISSING, RandomState, Variable
+from poros_py.capture.watching import ConstantWrites, Watcher
+from poros_py.errors import PorosError
+from poros_py.graph import origin
+from poros_py.graph.guards import GuardRecorder
+from poros_py.graph.importing import SYMBOLIC_TYPES
+from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
+from poros_py.graph.symbols import Sizes
+from poros_py.graph.torch_private import (
+    RECURRENT_CACHES,
+    declare_symbol,
+    for_real,
+    on_data_dependent_error,
+    on_traced_node,
+    pytree,
+    storage_id,
+)
+
+Phase = Mapping[Variable, Frozen]
+"""The values of the variables that calls change, as they are between two calls."""
+Key = tuple[Variable, int]
+"""One tensor in a variable's value, by its position."""
+Reorder = Callable[[list[Any]], list[Any]]
+
+
+def keys_of(phase: Phase) -> list[Key]:
+    return [(variable, n) for variable, value in phase.items() for n in range(len(value.types))]
+
+
+class Variables:
+    """A model's variables, and their values before it was first traced."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.reachable = Reachable(model)
+        self.snapshot = Snapshot(self.reachable.holders)
+        self.freezer = Freezer(self.reachable)
+        self.initial = functools.cache(self._initial)
+        self.written: dict[int, torch.Tensor] = {}
+        """Tensors that are no buffers, but that the model writes to. Traces make them buffers."""
+
+    def _initial(self, variable: Variable) -> tuple[Frozen, list[torch.Tensor]]:
+        value = self.snapshot.values[variable.holder].get(variable.key, MISSING)
+        return self.freezer.freeze(value, is_initial=True)
+
+
+class Session:
+    """One call of the model under export. The phase's tensors follow its inputs and its results."""
+
+    def __init__(
+        self,
+        name: str,
+        signature: Signature,
+        variables: Variables,
+        sizes: Sizes,
+        phase: Phase,
+        spied: Set[Variable],
+        reorder: Reorder | None,
+    ) -> None:
+        self._name, self._signature, self._variables = name, signature, variables
+        self.sizes, self.phase, self._spied, self._reorder = sizes, phase, spied, reorder
+        self.rename: dict[sympy.Symbol, sympy.Symbol] = {}
+        self.recorder: GuardRecorder | None = None
+        self.env: Any = None
+        self.constant_writes = ConstantWrites()
+        self.reads: dict[Variable, str] = {}
+        """The line at which each spied variable was used."""
+        self.outputs: Layout
+        self.after: dict[Variable, Frozen] = {}
+        self.used: set[Variable] = set()
+        self.aliases: list[set[Key | int]] = []
+        """Tensors of `after` that share memory, with each other or with a weight's storage."""
+
+    def call_model(
+        self, model: torch.nn.Module, tensors: Sequence[Any], stand_ins: Mapping[int, Any]
+    ) -> Any:
+        count = len(self._signature.inputs)
+        inputs, held = tensors[:count], tensors[count:]
+        self._watch_sizes(inputs)
+        on_traced_node(origin.note_location)
+        self.constant_writes.watch()
+        watcher = Watcher(stand_ins, held)
+        on_data_dependent_error(lambda error: watcher.errors.append(error))
+        args, kwargs = self._signature.arguments(inputs, self._reorder)
+        containers = _containers_in((*args, *kwargs.values()))
+        with for_real():
+            before = Snapshot(self._variables.reachable.holders)
+        try:
+            remaining = iter(held)
+            with for_real():
+                for variable, value in self.phase.items():
+                    variable.set(self._variables.freezer.thaw(value, remaining))
+            hidden = self._place_spies()
+            with SymbolicLengths(), Traceable(), watcher:
+                result = model(*args, **kwargs)
+            watcher.refuse_caught_errors(self._name)
+            self._refuse_changed_arguments(containers, result)
+            with for_real():
+                kept = self._note_changes(before, hidden, stand_ins)
+        finally:
+            watcher.errors.clear()
+            with for_real():
+                before.restore()
+        results = watcher.substituted(self._flattened(result))
+        pairs = zip(keys_of(self.phase), held, strict=True)
+        self.used = {variable for (variable, _), tensor in pairs if id(tensor) in watcher.used}
+        return (*results, *kept)
+
+    def _flattened(self, result: Any) -> list[Any]:
+        paths, tree = pytree.tree_flatten_with_path(result)
+        leaves, results = [], []
+        for path, leaf in paths:
+            name = "output" + pytree.keystr(path)
+            if isinstance(leaf, (torch.Tensor, *SYMBOLIC_TYPES)):
+                results.append(leaf)
+            elif not isinstance(leaf, (*CONSTANT_TYPES, complex)):
+                raise PorosError(
+                    f"{name} of {self._name} is a {type(leaf).__name__}; return tensors, numbers, "
+                    "and lists, tuples and dicts of them (for a cache, pass use_cache=False)"
+                )
+            leaves.append(leaf if isinstance(leaf, (*CONSTANT_TYPES, complex)) else Slot(name))
+        self.outputs = Layout(tree, tuple(leaves))
+        return results
+
+    def _place_spies(self) -> set[Variable]:
+        """Gives the variables that now hold one. A collection's goes wherever it is held."""
+        hidden = set()
+        for variable in self._spied:
+            spy = Spy(functools.partial(self.reads.__setitem__, variable))
+            target, is_whole = variable.holder.target, variable.key is None
+            places = self._variables.reachable.referrers[id(target)] if is_whole else [variable]
+            if isinstance(variable.holder, RandomState):
+                places = self._variables.reachable.holders_of_methods(target)
+            for place in filter(None, places):
+                if isinstance(variable.holder, RandomState):
+                    place.set(GeneratorSpy(place.get(), spy))
+                elif not is_whole or place.get() is target:
+                    place.set(spy)
+                else:
+                    continue
+                hidden.add(place)
+        return hidden
+
+    def _note_changes(
+        self, before: Snapshot, hidden: Set[Variable], stand_ins: Mapping[int, Any]
+    ) -> list[torch.Tensor]:
+        """Fills `after` and `aliases`, and gives the tensors of `after`."""
+        kept: list[torch.Tensor] = []
+        for variable in dict.fromkeys([*self.phase, *before.changes()]):
+            old, new = before.values[variable.holder].get(variable.key), variable.get()
+            is_updated_in_place = stand_ins.get(id(old), MISSING) is new is not MISSING
+            is_ignored = variable in hidden or is_updated_in_place or _is_pytorchs_own(variable)
+            if variable in self.phase or not is_ignored:
+                self.after[variable], tensors = self._variables.freezer.freeze(new)
+                kept += [stand_ins.get(id(each), each) for each in tensors]
+        sharing: dict[int, set[Key | int]] = collections.defaultdict(set)
+        for key, tensor in zip(keys_of(self.after), kept, strict=True):
+            sharing[storage_id(tensor)].add(key)
+        for holder, values in before.values.items() if kept else ():
+            for name, tensor in values.items():
+                if isinstance(tensor, torch.Tensor) and Variable(holder, name) not in self.after:
+                    storage = storage_id(stand_ins.get(id(tensor), tensor))
+                    if storage in sharing:
+                        real = self._variables.snapshot.values[holder][name]
+                        sharing[storage].add(storage_id(real))
+        self.aliases = [group for group in sharing.values() if len(group) > 1]
+        return kept
+
+    def _refuse_changed_arguments(self, containers: Sequence[tuple[Any, Any]], result: Any) -> None:
+        returned = {id(container) for container, _ in _containers_in(result)}
+        for container, before in containers:
+            if id(container) not in returned and not _tensors_in(container).keys() <= before.keys():
+                kind = "dict" if isinstance(container, dict) else "list"
+                raise PorosError(
+                    f"{self._name} stores a tensor in a {kind} that it is given, which its caller "
+                    f"would not see once it is compiled; return that {kind}, or work on a copy"
+                )
+
+    def _watch_sizes(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor, declared in zip(tensors, self._signature.inputs.values(), strict=True):
+            for size, ours in zip(tensor.shape, declared.shape, strict=True):
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    self.env, theirs = size.node.shape_env, size.node.expr
+                    low, _, high = self._signature.ranges[ours]
+                    declare_symbol(self.env, theirs, low, self.sizes[ours], high)
+                    self.rename[theirs] = ours
+                    self.recorder = self.recorder or GuardRecorder(self.env)
+
+
+def _is_pytorchs_own(variable: Variable) -> bool:
+    """A recurrent layer lists its weights again whenever they are other objects, as in a trace."""
+    return any(name in str(variable) for name in RECURRENT_CACHES)
+
+
+def _containers_in(value: Any) -> list[tuple[Any, dict[Any, Any]]]:
+    """Each list and dict in the value, with the tensors that it holds itself."""
+    if not isinstance(value, tuple | list | dict):
+        return []
+    items = value.values() if isinstance(value, dict) else value
+    inner = [each for item in items for each in _containers_in(item)]
+    return inner if isinstance(value, tuple) else [(value, _tensors_in(value)), *inner]
+
+
+def _tensors_in(container: Any) -> dict[Any, torch.Tensor]:
+    items = container.values() if isinstance(container, dict) else container
+    leaves = (
+        leaf
+        for item in items
+        for leaf in pytree.tree_leaves(item, is_leaf=lambda x: isinstance(x, list | dict))
+    )
+    return {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
