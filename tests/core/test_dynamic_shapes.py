@@ -79,7 +79,7 @@ def test_a_size_used_as_a_python_int_is_named():
         return sum(x[row] * row for row in range(x.shape[0]))
 
     assert_right_at(check(unrolled, (Input(min=(1, 2), max=(3, 2)),)), unrolled, [(1, 2), (2, 2)])
-    with pytest.raises(PorosError, match=r"for row in range.*over 8 forms"):
+    with pytest.raises(PorosError, match=r"for row in range.*over 8 graph variants"):
         poros.compile(unrolled, (Input(min=(1, 2), max=(30, 2)),))
 
 
