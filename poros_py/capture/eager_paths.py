@@ -5,7 +5,6 @@ import copy
 import functools
 import math
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -17,7 +16,6 @@ from poros_py.graph.switches import Setting, Switch
 from poros_py.graph.torch_private import CAUSAL_MASK_DETECTOR, is_recording
 
 _QUESTIONS = ("is_compiling", "is_exporting")
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
 
 def _replacing(owner: Any, name: str, replacement: Callable[..., Any]) -> Setting:
@@ -83,7 +81,7 @@ transformers_as_in_eager = Switch(
 
 
 def _answer(original: Callable[[], bool]) -> bool:
-    return not _is_own(sys._getframe(2).f_code) and original()
+    return not origin.is_own_file(sys._getframe(2).f_code.co_filename) and original()
 
 
 _not_compiling = Switch(*(_replacing(torch.compiler, name, _answer) for name in _QUESTIONS)).held
@@ -99,10 +97,6 @@ def answering_as_in_eager(is_on: bool) -> Iterator[None]:
 def function_that_asks(reachable: Iterable[CodeType]) -> str | None:
     """Where the user's own code asks whether it is being compiled, if it does."""
     for code in reachable:
-        if not set(_QUESTIONS).isdisjoint(code.co_names) and _is_own(code):
+        if not set(_QUESTIONS).isdisjoint(code.co_names) and origin.is_own_file(code.co_filename):
             return origin.source_line(code.co_filename, code.co_firstlineno)
     return None
-
-
-def _is_own(code: CodeType) -> bool:
-    return origin.is_users_file(code.co_filename) and not code.co_filename.startswith(_INSTALLED)

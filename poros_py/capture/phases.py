@@ -15,7 +15,7 @@ from poros_py.capture.frozen import Frozen
 from poros_py.capture.numbering import Numbering
 from poros_py.capture.session import Phase, Variables
 from poros_py.capture.trace import Trace
-from poros_py.capture.variables import Memo, RandomState, Variable
+from poros_py.capture.variables import RandomState, Variable
 from poros_py.errors import PorosError
 from poros_py.graph.symbols import Sizes
 
@@ -117,7 +117,7 @@ class Explorer:
             variable: value
             for variable, value in values.items()
             if variable not in self._caches and variable not in self._spied
-            if not isinstance(variable.holder, Memo)
+            if not variable.is_memo
             if value.types or value != self._initial(variable)
         }
 
@@ -130,7 +130,7 @@ class Explorer:
         self._used |= trace.used
         varying = trace.after.keys() - trace.constant_variables() if trace.after else set()
         for variable in trace.after:
-            if isinstance(variable.holder, Memo):
+            if variable.is_memo:
                 if variable in varying:
                     fix = "call the model once before compiling it, or keep that in an attribute"
                     raise self.refusal(variable, "a cache of inputs or of random numbers", fix)

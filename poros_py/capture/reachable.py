@@ -1,7 +1,8 @@
 """Finds the variables that a call of a model can get to, without running it.
 
 The search follows attributes, containers, closures, and those globals and methods that the code
-found so far names. It stays out of PyTorch, NumPy and the standard library.
+found so far names. It stays out of PyTorch, NumPy, the standard library, and the functions of
+installed modules that do not import PyTorch.
 """
 
 import collections
@@ -43,6 +44,7 @@ _CALLED_UNNAMED = (
     *("forward", "data", "__call__", "__getattr__", "__setattr__", "__getitem__", "__setitem__"),
     *("__enter__", "__exit__", "__iter__", "__next__", "__init__", "__post_init__"),
 )
+_TORCH_NAMES = frozenset({"torch", "nn", "F", "Tensor"})
 _MAX_ARRAY_BYTES = 2**24
 
 
@@ -53,6 +55,12 @@ def is_plain_object(value: Any) -> bool:
 
 def _is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _has_no_state_to_find(scope: Mapping[str, Any]) -> bool:
+    """Whether a Python module is a library's, or an installed one that has no use for PyTorch."""
+    is_installed = not origin.is_own_file(str(scope.get("__file__")))
+    return _is_library(scope.get("__name__")) or (is_installed and _TORCH_NAMES.isdisjoint(scope))
 
 
 def _parts_of(value: Any) -> tuple[str, ...]:
@@ -96,8 +104,7 @@ class Reachable:
 
     def line_that_changes(self, variable: Variable) -> str:
         """The first line that assigns to the variable's name, or else that uses it."""
-        *_, name = "", *re.findall(r"[^\W\d]\w*", re.sub(r"\[.*?\]", "", str(variable)))
-        return self.line_with(name)
+        return self.line_with(variable.name)
 
     def is_named(self, name: str) -> bool:
         """Whether the code that the model can get to has this name or string in it."""
@@ -185,7 +192,7 @@ class Reachable:
                 self.objects[id(cell)] = cell
                 holder = self._hold(variables.Cell(cell, name))
                 self._follow(holder, holder.read())
-        if _is_library(function.__globals__.get("__name__")):
+        if _has_no_state_to_find(function.__globals__):
             return
         holder = self._hold(variables.Attributes(vars(function), function.__name__))
         self._follow(holder, vars(function))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from poros_py.frontends import control_flow
 from poros_py.graph.torch_private import higher_order_op
@@ -19,11 +19,23 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
         if isinstance(module, GraphModule):
             for node in module.graph.nodes:
                 node.target = ours.get(node.target, node.target)
+            _separate_copies(module.graph)
             module.recompile()
     # Outside inference mode, this would also expand every upsample into dozens of nodes.
     with torch.inference_mode():
         retraced: ExportedProgram = program.run_decompositions({})
     return retraced
+
+
+def _separate_copies(graph: Graph) -> None:
+    """Export gets its outputs mixed up if one tensor is the new value of two."""
+    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target, value = write.args[:2]
+        if isinstance(value, Node) and target.op == "placeholder":
+            with graph.inserting_before(write):
+                clone = graph.call_function(torch.ops.aten.clone.default, (value,))
+            clone.meta.update(write.meta, val=value.meta.get("val"))
+            write.update_arg(1, clone)
 
 
 def _loop(test: Any, body: Any, carried: Sequence[Any], operands: Sequence[Any]) -> Any:

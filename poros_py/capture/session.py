@@ -11,10 +11,11 @@ import torch
 from poros_py.capture.frozen import Freezer, Frozen
 from poros_py.capture.reachable import Reachable
 from poros_py.capture.recurrent import SymbolicLengths
+from poros_py.capture.size_keys import hashing_sizes, holds_a_size, refuse_other_lookups
 from poros_py.capture.spies import GeneratorSpy, Spy
 from poros_py.capture.state import Snapshot
 from poros_py.capture.traceable import Traceable
-from poros_py.capture.variables import MISSING, RandomState, Variable
+from poros_py.capture.variables import MISSING, RandomState, SizeKey, Variable, holds_tensors
 from poros_py.capture.watching import ConstantWrites, Watcher
 from poros_py.errors import PorosError
 from poros_py.graph import origin
@@ -87,6 +88,14 @@ class Session:
         """Tensors of `after` that share memory, with each other or with a weight's storage."""
 
     def call_model(
+        self, model: torch.nn.Module, tensors: Sequence[Any], stand_ins: Mapping[int, Any]
+    ) -> Any:
+        with hashing_sizes() as lines:
+            results = self._call(model, tensors, stand_ins)
+        refuse_other_lookups(lines, {each.name for each in self.after if each.is_memo})
+        return results
+
+    def _call(
         self, model: torch.nn.Module, tensors: Sequence[Any], stand_ins: Mapping[int, Any]
     ) -> Any:
         count = len(self._signature.inputs)
@@ -163,6 +172,10 @@ class Session:
         kept: list[torch.Tensor] = []
         for variable in dict.fromkeys([*self.phase, *before.changes()]):
             old, new = before.values[variable.holder].get(variable.key), variable.get()
+            if holds_a_size(variable.key):
+                if not holds_tensors(new):
+                    continue
+                variable = Variable(variable.holder, SizeKey(variable.key))
             is_updated_in_place = stand_ins.get(id(old), MISSING) is new is not MISSING
             is_ignored = variable in hidden or is_updated_in_place or _is_pytorchs_own(variable)
             if variable in self.phase or not is_ignored:

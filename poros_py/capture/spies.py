@@ -31,7 +31,7 @@ class Spy:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return self._update if name in _UPDATES else self._read()
+        return (lambda *_, **__: None) if name in _UPDATES else self._read()
 
     def __format__(self, _: str) -> str:
         return "?"

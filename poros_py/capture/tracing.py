@@ -92,7 +92,7 @@ class Tracer:
                 try:
                     other = self._trace(sizes, phase, spied, reorder)
                     is_same = other.numbered(numbering, {}) == trace.numbered(numbering, {})
-                    self._signature.is_ordered = not is_same or other.after != trace.after
+                    self._signature.is_ordered = not is_same
                 except PorosError:
                     self._signature.is_ordered = True
         return trace

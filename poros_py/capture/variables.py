@@ -5,6 +5,7 @@ import functools
 import gc
 import pickle
 import random
+import re
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,10 @@ MISSING: Any = object()
 CachedFunction: Any = type(functools.cache(id))
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 COLLECTIONS = (list, collections.deque, set, bytearray)
+
+
+class SizeKey(str):
+    """Stands for a key of a dict that holds a symbolic size, which ends with its trace."""
 
 
 class Holder:
@@ -62,6 +67,16 @@ class Variable(NamedTuple):
 
     def set(self, value: Any) -> None:
         self.holder.write(self.key, value)
+
+    @property
+    def name(self) -> str:
+        """The last name on the way to it."""
+        return str(["", *re.findall(r"[^\W\d]\w*", re.sub(r"\[.*?\]", "", str(self)))][-1])
+
+    @property
+    def is_memo(self) -> bool:
+        """Whether it is an entry of a cache that no trace can be given."""
+        return isinstance(self.holder, Memo) or isinstance(self.key, SizeKey)
 
     def __str__(self) -> str:
         return self.holder.path_of(self.key)
@@ -211,7 +226,7 @@ class Memo(Holder):
     def changes(self, before: Mapping[Any, Any]) -> list[Any]:
         """Only results that hold tensors, and whose arguments hold none, can matter to a call."""
         added = ((key, value) for key, value in self.read().items() if key not in before)
-        return [key for key, value in added if _holds_tensors(value) and not _holds_tensors(key)]
+        return [key for key, value in added if holds_tensors(value) and not holds_tensors(key)]
 
     def restore(self, before: Mapping[Any, Any]) -> None:
         _, entries = self._internals()
@@ -230,7 +245,7 @@ class Memo(Holder):
         return referents, dicts[-1]
 
 
-def _holds_tensors(value: Any) -> bool:
+def holds_tensors(value: Any) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(value))
 
 

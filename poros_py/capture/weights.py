@@ -26,6 +26,8 @@ class Weights:
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
         self._names: dict[Any, list[str]] = defaultdict(list)
         for name, weight in source.weights.items():
+            if torch.nn.parameter.is_lazy(weight):
+                raise PorosError(f"{name} of {source.name} is not initialized; call the model once")
             if isinstance(weight, torch.Tensor):
                 self._names[_memory_of(weight)].append(name)
 

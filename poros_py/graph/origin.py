@@ -17,6 +17,7 @@ UNKNOWN = "an unknown line"
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -78,6 +79,11 @@ def recorded_location(node: Node) -> str:
 def is_users_file(filename: str) -> bool:
     generated = filename.startswith(("<eval_with_key>", "<frozen")) or "contextlib" in filename
     return not generated and not filename.startswith((_TORCH, _PACKAGE))
+
+
+def is_own_file(filename: str) -> bool:
+    """Whether it is the user's own code, and no installed package's."""
+    return is_users_file(filename) and _INSTALLED.isdisjoint(filename.split(os.sep))
 
 
 def source_line(filename: str, line: int) -> str:

@@ -63,6 +63,18 @@ def delaying(self, x):
     return old
 
 
+def copying_twice(self, x):
+    y = self.h - self.g * 2 + x
+    self.h.copy_(y)
+    self.g.copy_(y)
+    return y
+
+
+def parting(self, x):
+    self.h, self.g = self.h + x, self.g - self.h
+    return self.g * 2
+
+
 def swapping(self, x):
     self.h, self.g = self.g, self.h
     return x + self.h
@@ -165,6 +177,8 @@ CARRIED = {
 }
 MORE = {
     ".data": (through_data, {"h": zeros()}),
+    "one value for two": (copying_twice, {"h": zeros(), "g": zeros() + 1}),
+    "one tensor at first": (parting, dict.fromkeys("hg", zeros() + 1)),
     "swap": (swapping, {"h": zeros(), "g": zeros() + 1}),
     "list item in place": (into_a_list_item, {"h": [zeros()]}),
     "dict": (in_a_dict, {"h": {"a": {"b": zeros()}}}),
@@ -249,6 +263,17 @@ def caching_a_table(self, x):
     return x + self.table[: x.shape[0]]
 
 
+def caching_by_size(self, x):
+    if (key := (x.shape[0], x.device)) not in self.tables:
+        self.tables[key] = torch.arange(x.shape[0]).cos()
+    return x + self.tables[key] + ramp(x.shape[0])
+
+
+@functools.lru_cache
+def ramp(n):
+    return torch.arange(n) / n
+
+
 def keeping_the_last_map(self, x):
     self.table = (x[:, None] * x).softmax(-1)
     return self.table @ x
@@ -271,13 +296,14 @@ def drawing_for_training_only(self, x):
     "step",
     [
         caching_a_table,
+        caching_by_size,
         keeping_the_last_map,
         slow(keeping_statistics),
         slow(drawing_for_training_only),
     ],
 )
 def test_what_is_cached_or_only_written_is_not_state(step, tmp_path):
-    model = module(step, table=None, length=0, log=[]).eval()
+    model = module(step, table=None, tables={}, length=0, log=[]).eval()
     compiled = poros.compile(model, (poros.Input(min=(2,), opt=(4,), max=(9,)),))
     assert (model.table, model.length, model.log) == (None, 0, [])
     compiled.export_plan(tmp_path / "stateless.plan")
@@ -365,6 +391,33 @@ def test_other_state_is_refused(step, message):
 def test_state_whose_shape_follows_the_input_is_refused():
     with pytest.raises(poros.PorosError, match=r"self.h at .*one size of that axis"):
         poros.compile(module(from_none, h=None), (poros.Input(min=(1, 3), max=(4, 3)),))
+
+
+def test_a_dynamic_size_is_not_looked_up_in_a_set():
+    with pytest.raises(poros.PorosError, match=r"looked up .*in \{5, 7\}"):
+        poros.compile(lambda x: -x if x.shape[0] in {5, 7} else x, poros.Input(min=(2,), max=(9,)))
+
+
+def test_a_hook_that_collects_features():
+    model, features = nn.Linear(3, 3), []
+    model.register_forward_hook(lambda _, inputs, output: features.append(output))
+    compiled = poros.compile(model, (torch.randn(3),))
+    assert not features
+    assert_runs_alike(compiled, model)
+
+
+@pytest.mark.slow
+def test_the_way_out_for_a_position_counter():
+    def writing_at(self, x):
+        self.keys[self.at] = x
+        self.at += 1
+        return self.keys.cumsum(0)
+
+    model = module(writing_at, keys=torch.zeros(64, 3), at=0)
+    with pytest.raises(poros.PorosError, match=r"torch.tensor\(0\)"):
+        poros.compile(model, (torch.randn(3),))
+    model.at = torch.tensor(0)
+    assert_runs_alike(poros.compile(model, (torch.randn(3),)), model)
 
 
 def test_a_view_of_a_written_buffer_is_refused():
