@@ -7,8 +7,8 @@ from poros_py.errors import PorosError, Unsupported
 
 if TYPE_CHECKING:
     from poros_py import compat, testing
+    from poros_py.api import compile
     from poros_py.compiled import load
-    from poros_py.compiler import compile
     from poros_py.frontends.paddle import paddle_rule
     from poros_py.graph.inputs import Input
     from poros_py.inspection import diff, inspect
@@ -19,7 +19,7 @@ else:
         {
             "Input": "poros_py.graph.inputs",
             "compat": "poros_py.compat",
-            "compile": "poros_py.compiler",
+            "compile": "poros_py.api",
             "converter": "poros_py.network.registry",
             "diff": "poros_py.inspection",
             "inspect": "poros_py.inspection",

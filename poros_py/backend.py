@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from poros_py.compiler import compile
+from poros_py.api import compile
 from poros_py.errors import PorosError
 from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import is_module_state, pytree, storage_id, write_count
@@ -164,7 +164,7 @@ class _Compiled(torch.nn.Module):
             names = {axis: name for axis, (name, _, _) in axes.items()}
             inputs.append(Input(min=low, max=high, example=args[index].detach(), names=names))
         model = compile(self, tuple(inputs), **settings)
-        self.model, self.writes_to_weights = model.forward, bool(model._build.states)
+        self.model, self.writes_to_weights = model.forward, bool(model._states)
 
     def is_current(self) -> bool:
         weights = self._weights.values()

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from poros_py import compiled
+from poros_py import compiled, progress
 from poros_py.compiled import CompiledModel
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import pytree
-from poros_py.options import Options, executor_device, op_names
+from poros_py.options import Options
 from poros_py.runtime.heap import trim_heap
 from poros_py.verification.verifier import TOLERANCES
 
@@ -56,19 +56,20 @@ def compile(
         raise PorosError("prewarm_inputs is no list of inputs; give a list of tuples of tensors")
     sets = [tuple(each) if isinstance(each, list | tuple) else (each,) for each in sets]
     inputs = _dynamic(sets) if given.is_dynamic else _fixed(sets)
-    with _talking(given.debug):
+    with _talking(given.debug), progress.shown():
         request = CompileInputs.of(_scripted(module, sets[0], given.preprocess_mode), inputs, None)
         executor, gpu = _executor(given)
-        settings = Options(
-            "fp16" if given.use_fp16 else "tf32" if given.use_nvidia_tf32 else None,
-            True,
-            op_names(given.unsupport_op_list),
-            executor_device(executor, request.nearest_gpu, gpu),
+        settings = Options.of(
+            request.nearest_gpu,
+            precision="fp16" if given.use_fp16 else "tf32" if given.use_nvidia_tf32 else None,
+            torch_ops=given.unsupport_op_list,
+            executor=executor,
+            device=gpu,
             cache=True,
             workspace_bytes=given.max_workspace_size,
             min_ops=None if given.unconst_ops_thres == -1 else given.unconst_ops_thres + 1,
         )
-        model = Compilation(request, settings).finish(TOLERANCES)
+        model = CompiledModel(Compilation.of(request, settings).finish(TOLERANCES))
         trim_heap()
     if given.debug:
         print(model.report, file=sys.stderr)

@@ -12,31 +12,49 @@ from typing import Any, BinaryIO
 
 import torch
 
-from poros_py.assembly.exporting import sole_plan
-from poros_py.assembly.weights import with_weights
-from poros_py.building import Build
+from poros_py import progress
+from poros_py.builder.keys import Keys
+from poros_py.capture.new_weights import with_weights
+from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
 from poros_py.files import replacing
 from poros_py.network.registry import load_entry_points
 from poros_py.options import executor_device
+from poros_py.reporting import report_of
+from poros_py.runtime.dispatch import Dispatcher
+from poros_py.runtime.engine import Engine
 from poros_py.runtime.heap import trim_heap
 from poros_py.saving.document import Saved, read_model, write_model
+from poros_py.saving.exporting import sole_plan
+from poros_py.verification.verifier import TOLERANCES
 
 log = logging.getLogger("poros_py")
 
 
 class CompiledModel(torch.nn.Module):
-    """Is called as its source is. Results are on the device of the inputs, and are the caller's."""
+    """A compiled model, which is called as its source is.
 
-    def __init__(self, build: Build) -> None:
+    Results are on the device of the inputs, and are the caller's.
+    """
+
+    def __init__(self, compilation: Compilation) -> None:
         super().__init__()
         self.training = False
-        self._adopt(build)
+        self._adopt(compilation)
 
-    def _adopt(self, build: Build) -> None:
-        self.report = build.report()
-        self._build = build
-        self._dispatcher = build.dispatcher()
+    def _adopt(self, compilation: Compilation) -> None:
+        """Keeps what calls need, and neither the source nor the builder."""
+        captured, executables = compilation.captured, compilation.executables
+        self.report = report_of(captured, executables, compilation.seconds)
+        self._captured, self._executables, self._states = captured, executables, compilation.states
+        self._dispatcher = Dispatcher(captured.signature, executables, captured.home)
+
+    @property
+    def _engines(self) -> list[Engine]:
+        return [engine for each in self._executables for engine in each.engines]
+
+    def _artifacts(self) -> dict[str, Any]:
+        return {key: data for engine in self._engines for key, data in engine.artifacts().items()}
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher(*args, **kwargs)
@@ -48,7 +66,7 @@ class CompiledModel(torch.nn.Module):
 
     def export_plan(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Writes the plan of a model that is one engine, and its tensors' names to `path`.json."""
-        plan, description = sole_plan(self._build.recipe, self._build.assemblies)
+        plan, description = sole_plan(self._captured, self._executables)
         path = Path(path).expanduser()
         with _writing(path.with_name(f"{path.name}.json")) as names, _writing(path) as file:
             names.write(json.dumps(description, indent=2).encode())
@@ -61,10 +79,9 @@ class CompiledModel(torch.nn.Module):
 
         The graph and the kernels are reused. Calls meanwhile, and after an error, get the old ones.
         """
-        old = self._build
-        build = Build(with_weights(old.recipe, weights, old.states), old.artifacts())
-        build.verify_what_is_new()
-        self._adopt(build)
+        captured = with_weights(self._captured, weights, self._states)
+        with progress.shown():
+            self._adopt(Compilation(captured, known=self._artifacts()).finish(TOLERANCES))
         trim_heap()
 
     def extra_repr(self) -> str:
@@ -72,12 +89,15 @@ class CompiledModel(torch.nn.Module):
         return f"{report.model}, engines={len(report.engines)}, fallbacks={len(report.fallbacks)}"
 
     def _write(self, file: BinaryIO) -> None:
-        build = self._build
-        write_model(file, Saved(build.recipe, build.artifacts(), *build.shortcuts()), build.states)
+        programs = {
+            index: (each.program, [Keys(x.plan.key, x.plan.kernels_key) for x in each.engines])
+            for index, each in enumerate(self._executables)
+        }
+        write_model(file, Saved(self._captured, self._artifacts(), programs), self._states)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._write(file := io.BytesIO())
-        return _copy, (file.getvalue(), self._build.options.device)
+        return _copy, (file.getvalue(), self._captured.options.device)
 
 
 def _copy(data: bytes, device: torch.device) -> CompiledModel:
@@ -101,7 +121,7 @@ def load(
         verify: Whether engines that are new, or new to this GPU, are compared with the saved graph.
         cache: Whether to use the cache on disk for what the file lacks.
     """
-    path, chosen = Path(path).expanduser(), executor_device(executor, torch.device("cpu"), device)
+    path, chosen = Path(path).expanduser(), executor_device(executor, None, device)
     load_entry_points()  # They may define ops.
     try:
         with path.open("rb") as file:
@@ -112,23 +132,21 @@ def load(
 
 
 def _restored(saved: Saved, name: str | Path, verify: bool, cache: bool) -> CompiledModel:
-    options = dataclasses.replace(saved.recipe.options, cache=cache)
-    build = Build(
-        dataclasses.replace(saved.recipe, options=options), saved.engines, saved.shortcuts
-    )
-    if any(
-        not each.keys or saved.engines.get(each.keys.plan) is not each.plan.data
-        for each in build.engines
-    ):
-        log.warning(
-            "poros_py: the plans in %s are for another TensorRT, GPU or set of converters, "
-            "so they were rebuilt from its graph; save it again to keep them",
-            name,
-        )
-    if verify:
-        build.verify_what_is_new()
+    options = dataclasses.replace(saved.captured.options, cache=cache)
+    captured = dataclasses.replace(saved.captured, options=options)
+    with progress.shown():
+        compilation = Compilation(captured, None, saved.engines, saved.programs)
+        plans = [engine.plan for each in compilation.executables for engine in each.engines]
+        if any(saved.engines.get(plan.key) is not plan.data for plan in plans):
+            log.warning(
+                "poros_py: the plans in %s are for another TensorRT, GPU or set of converters, "
+                "so they were rebuilt from its graph; save it again to keep them",
+                name,
+            )
+        model = CompiledModel(compilation.finish(TOLERANCES if verify else None))
+    del compilation, plans
     trim_heap()
-    return CompiledModel(build)
+    return model
 
 
 @contextlib.contextmanager

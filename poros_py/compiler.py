@@ -1,109 +1,204 @@
-"""The pipeline: load, capture, lower and build, verify."""
+"""The pipeline: capture, then lower, build and load, again and again until the result verifies."""
 
+import contextlib
+import dataclasses
 import logging
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from poros_py.assembly.assembler import Overrides
-from poros_py.assembly.recipe import Recipe
-from poros_py.building import Build
-from poros_py.capture.tracing import Tracer
-from poros_py.capture.variants import capture
-from poros_py.compiled import CompiledModel
-from poros_py.errors import PorosError
+import poros_py.converters  # noqa: F401
+from poros_py.builder.failures import Outcome, Search, around_failures
+from poros_py.builder.plans import Builder, start_builder
+from poros_py.capture.captured_model import CapturedModel
+from poros_py.capture.capturing import capture_model
+from poros_py.errors import BuildError, PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
-from poros_py.graph.inputs import on_host
+from poros_py.graph.variant import Variant
+from poros_py.lowering import lower
+from poros_py.lowering.legalizer import ASKED_FOR
 from poros_py.network.registry import load_entry_points
-from poros_py.options import Options, checked_precision, executor_device, op_names
-from poros_py.runtime.heap import trim_heap
+from poros_py.options import Options
+from poros_py.overrides import Overrides
+from poros_py.program import Failure, Plan, Program
+from poros_py.progress import say, timed
+from poros_py.runtime.context import UnloadablePlan
+from poros_py.runtime.engine import Engine
+from poros_py.runtime.executable import Executable
+from poros_py.runtime.execution_pool import ExecutionPool
+from poros_py.saving.programs import SavedProgram
+from poros_py.tuning import timer, tuned
 from poros_py.verification.comparison import Tolerance
-from poros_py.verification.verifier import TOLERANCES
+from poros_py.verification.graph_oracle import graph_as_source
+from poros_py.verification.trial import SourceFails, trials_for
+from poros_py.verification.verifier import Verifier, coarsest_precision
+
+_TRACING = threading.RLock()
+"""PyTorch's tracer patches classes and flags of the whole process, so threads take turns."""
 
 log = logging.getLogger("poros_py")
 
 
-def compile(
-    model: Any,
-    inputs: Any = None,
-    *,
-    kwargs: Mapping[str, Any] | None = None,
-    precision: str | None = None,
-    fallback: bool = True,
-    torch_ops: Iterable[Any] = (),
-    executor: str = "auto",
-    verify: bool = True,
-    device: torch.device | str | int | None = None,
-    tune: bool = False,
-    cuda_graphs: bool = True,
-    cache: bool = True,
-) -> CompiledModel:
-    """Compiles a model to TensorRT. The result is called as the model is, which is left unchanged.
-
-    Args:
-        model: An `nn.Module`, a function, an `ExportedProgram`, a scripted or traced module,
-            TorchScript IR text, a Paddle layer, or the path of a saved model.
-        inputs: A tuple of example arguments, where a `poros.Input` stands for a tensor whose shape
-            varies. It may be left out where the model's file holds examples or fixed shapes.
-        kwargs: Example keyword arguments.
-        precision: None for the model's own dtypes, or "fp32", "tf32", "fp16" or "bf16".
-        fallback: Whether PyTorch may run what does not convert; if not, that is an error.
-        torch_ops: Ops to keep in PyTorch.
-        executor: "gpu", "simulator", or "auto" for the GPU where there is one.
-        verify: Whether to compare with the source at the min, opt and max shapes.
-        device: The GPU to run on. The default is the model's or its inputs', else the current one.
-        tune: Whether to time the model without each rewrite for speed, and keep the fastest.
-        cuda_graphs: Whether engines replay CUDA graphs.
-        cache: Whether plans and kernels are kept on disk for the next time.
-    """
-    request = CompileInputs.of(model, inputs, kwargs)
-    options = Options(
-        checked_precision(precision),
-        fallback,
-        op_names(torch_ops),
-        executor_device(executor, request.nearest_gpu, device),
-        cuda_graphs=cuda_graphs,
-        cache=cache,
-        tune=tune,
-    )
-    compiled = Compilation(request, options).finish(TOLERANCES if verify else None)
-    trim_heap()
-    return compiled
-
-
 class Compilation:
-    """The stages' results, for the tools that look inside."""
+    """A captured model and an executable for each of its variants.
 
-    def __init__(self, request: CompileInputs, options: Options) -> None:
-        if options.tune and options.executor != "gpu":
-            raise PorosError("tuning times real engines, so it needs a GPU; leave it out")
+    `given` is the source, if it is at hand. `known` holds plans and kernels by their keys, and
+    `programs` are by variant; both come from a saved file.
+    """
+
+    def __init__(
+        self,
+        captured: CapturedModel,
+        given: CompileInputs | None = None,
+        known: Mapping[str, Any] | None = None,
+        programs: Mapping[int, SavedProgram] | None = None,
+    ) -> None:
         load_entry_points()
-        self.request = request
-        self.options = options
-        log.debug("Capturing %s", request.source.name)
-        tracer = Tracer(request.source, request.signature, request.input_devices)
-        self.captured = capture(tracer, request.signature.ranges)
-        variants = self.captured.variants
-        self._build = Build(
-            Recipe(
-                request.source.name,
-                request.signature,
-                variants,
-                [Overrides() for _ in variants],
-                options,
-                list(map(str, self.captured.requirements)),
-                tracer.unused_weights(variants),
-                request.device,
-                examples=list(map(on_host, request.given)),
-            )
-        )
-        self.assemblers, self.assemblies = self._build.assemblers, self._build.assemblies
+        self.captured, self.given, self.options = captured, given, captured.options
+        self.states: dict[int, torch.Tensor] = {}
+        self.seconds: dict[str, float] = {}
+        self._builder = Builder(self.options, known or {})
+        self._pool = ExecutionPool(self.options.device)
+        self._saved = dict(programs or {})
+        starts = zip(captured.nodes, captured.overrides, strict=True)
+        self._settle("build", [around_failures(*each, self.options) for each in starts])
 
-    def finish(self, tolerances: Mapping[str, Tolerance] | None) -> CompiledModel:
-        """Tunes if asked, verifies unless there are no tolerances, and hands the model over."""
-        if self.options.tune:
-            self._build.tune(self.request)
-        if tolerances is not None:
-            self._build.verify(self.request, tolerances)
-        return CompiledModel(self._build)
+    @staticmethod
+    def of(given: CompileInputs, options: Options) -> "Compilation":
+        """Captures the model, while the builder's worker starts, and makes its executables."""
+        load_entry_points()
+        start_builder(options)
+        say(f"Capturing {given.source.name}")
+        with _TRACING, timed(seconds := dict[str, float](), "capture"):
+            captured = capture_model(given, options)
+        compilation = Compilation(captured, given)
+        compilation.seconds = seconds | compilation.seconds
+        return compilation
+
+    def _settle(self, stage: str, searches: Sequence[Search]) -> None:
+        """The one loop. Tries the overrides that each variant's search asks for, until all end."""
+        outcomes: dict[int, Any] = dict.fromkeys(range(len(searches)))
+        settled: dict[int, Executable] = {}
+        while outcomes:
+            asked: dict[int, Overrides] = {}
+            for index in list(outcomes):
+                try:
+                    with _TRACING, timed(self.seconds, stage):
+                        asked[index] = searches[index].send(outcomes.pop(index))
+                except StopIteration as end:
+                    settled[index] = end.value
+            outcomes = self._attempt(asked)
+        self.executables = [settled[index] for index in sorted(settled)]
+        overrides = [each.program.overrides for each in self.executables]
+        self.captured = dataclasses.replace(self.captured, overrides=overrides)
+
+    def _attempt(self, asked: Mapping[int, Overrides]) -> dict[int, Outcome]:
+        """Lowers, builds and loads each variant under its overrides."""
+        outcomes: dict[int, Outcome] = {}
+        programs: dict[int, Program] = {}
+        for index, overrides in asked.items():
+            program, keys = self._saved.pop(index, (None, []))
+            plans = list(filter(None, map(self._builder.plan, keys)))
+            if program is not None and len(plans) == len(keys):
+                outcomes[index] = self._load(index, program, plans)
+                continue
+            try:
+                with self._lowering():
+                    programs[index] = lower(self.captured.variants[index], self.options, overrides)
+            except Failure as failure:
+                outcomes[index] = [failure]
+        with timed(self.seconds, "build"):
+            built = dict(zip(programs, self._builder.build(list(programs.values())), strict=True))
+        for index, results in built.items():
+            failures = [each for each in results if isinstance(each, Failure)]
+            plans = [each for each in results if isinstance(each, Plan)]
+            outcomes[index] = failures or self._load(index, programs.pop(index), plans)
+        return outcomes
+
+    @contextlib.contextmanager
+    def _lowering(self) -> Iterator[None]:
+        say("Converting ops")
+        with _TRACING, timed(self.seconds, "lower"), torch.autocast("cpu", enabled=False):
+            yield
+
+    def _load(self, index: int, program: Program, plans: Sequence[Plan]) -> Outcome:
+        options, engines = self.options, []
+        for number, (spec, plan) in enumerate(zip(program.engines, plans, strict=True)):
+            network = program.networks[number] if program.networks else None
+            if options.executor == "gpu":
+                say(f"Loading engine {number + 1} of {len(plans)}")
+            try:
+                with timed(self.seconds, "load"):
+                    simulated = network if options.simulates else None
+                    engines.append(Engine(spec, plan, simulated, self._pool, options.cuda_graphs))
+            except UnloadablePlan:
+                if plan.is_new:
+                    raise
+                self._builder.forget(plan)
+                return []
+            except BuildError as error:
+                return [Failure(spec.keys, str(error), network)]
+            self._builder.loaded(plan, gpu.new_kernels if (gpu := engines[-1].gpu) else b"")
+        program, variant = dataclasses.replace(program, networks=[]), self.captured.variants[index]
+        return Executable(program, engines, variant, options.device, self.states)
+
+    def finish(self, tolerances: Mapping[str, Tolerance] | None) -> "Compilation":
+        """Tunes if asked, then verifies unless there are no tolerances.
+
+        Without the source, the oracle is the graph itself, and engines that were verified on this
+        kind of GPU before are not verified again.
+        """
+        self._refuse_fallbacks()
+        captured, given = self.captured, self.given
+        if given is not None and self.options.tune:
+            searches = [
+                tuned(nodes, executable, self.options, timer(given, variant, self.states))
+                for nodes, executable, variant in zip(
+                    captured.nodes, self.executables, captured.variants, strict=True
+                )
+            ]
+            self._settle("tune", searches)
+        if tolerances is not None and given is not None:
+            self._verify(given, captured.variants, tolerances)
+        elif tolerances and captured.verified is not None and self._keys() - captured.verified:
+            try:
+                with self._lowering():
+                    source, variants = graph_as_source(captured)
+                self._verify(source, variants, tolerances)
+            except SourceFails as error:
+                self.captured = dataclasses.replace(self.captured, agreement=[])
+                cause = str(error).partition("; ")[0]
+                log.warning("poros_py: the engines are not verified: %s", cause)
+        return self
+
+    def _verify(
+        self, given: CompileInputs, variants: list[Variant], tolerances: Mapping[str, Tolerance]
+    ) -> None:
+        """Repairs what differs from the source, or raises."""
+        say("Running the source")
+        verifiers = []
+        for index, variant in enumerate(variants):
+            with _TRACING, timed(self.seconds, "verify"):
+                trials = trials_for(given, variant)
+            tolerance = tolerances[coarsest_precision(self.captured, index)]
+            verifiers.append(Verifier(self.captured, index, trials, tolerance, self.states))
+        self._settle("verify", list(map(Verifier.search, verifiers, self.executables)))
+        agreement = [each for verifier in verifiers for each in verifier.agreement]
+        self.captured = dataclasses.replace(
+            self.captured, verified=self._keys(), agreement=agreement
+        )
+
+    def _keys(self) -> frozenset[str]:
+        plans = [engine.plan for each in self.executables for engine in each.engines]
+        return frozenset(key for plan in plans for key in (plan.key, plan.kernels_key))
+
+    def _refuse_fallbacks(self) -> None:
+        found = dict.fromkeys(x for each in self.executables for x in each.program.fallbacks)
+        unwanted = [f"\n  {each}" for each in found if not each.reason.endswith(ASKED_FOR)]
+        if unwanted and not self.options.fallback:
+            raise PorosError(
+                "some ops do not convert; allow fallback, or write converters for them:"
+                + "".join(unwanted)
+            )

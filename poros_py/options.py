@@ -11,12 +11,7 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.network.plan import Settings
-from poros_py.runtime.cache import DiskCache
 from poros_py.runtime.device import usable_gpu
-from poros_py.runtime.engine import Site
-from poros_py.runtime.execution_pool import ExecutionPool
-from poros_py.runtime.store import Store
 
 PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
 EXECUTORS = ("auto", "gpu", "simulator")
@@ -25,27 +20,49 @@ EXECUTOR_VARIABLE = "POROS_EXECUTOR"
 
 @dataclass(frozen=True)
 class Options:
+    """What a compile was asked for. Every way in makes it with `Options.of`."""
+
     precision: str | None
-    fallback: bool
     torch_ops: frozenset[str]
     device: torch.device
     """A GPU for real engines, or the CPU for the simulator."""
+    fallback: bool = True
     keep_simulations: bool = False
     """Whether each real engine gets a simulation too, to compare it with or to inspect."""
     cuda_graphs: bool = True
     cache: bool = False
     tune: bool = False
+    checks: bool = False
     workspace_bytes: int | None = None
     min_ops: int | None = None
     """The fewest that an engine may have, in place of the default rule."""
     describes_layers: bool = False
+    repro_dir: str | os.PathLike[str] | None = None
 
-    def site(self) -> Site:
-        store = Store(DiskCache.configured() if self.cache else None)
-        settings = Settings(self.workspace_bytes, self.describes_layers)
-        return Site(
-            ExecutionPool(self.device), store, settings, self.cuda_graphs, self.keep_simulations
-        )
+    @staticmethod
+    def of(
+        near: torch.device | None = None,
+        *,
+        precision: str | None = None,
+        torch_ops: Iterable[Any] = (),
+        executor: str = "auto",
+        device: Any = None,
+        **others: Any,
+    ) -> "Options":
+        """Checks what the user gave. `near` is where the model is, `device` a GPU they named."""
+        if precision not in PRECISIONS:
+            raise PorosError(f"precision is {precision!r}; give one of {PRECISIONS}")
+        ops, chosen = _op_names(torch_ops), executor_device(executor, near, device)
+        options = Options(precision, ops, chosen, **others)
+        if options.tune and options.executor != "gpu":
+            raise PorosError("tuning times real engines, so it needs a GPU; leave it out")
+        if not isinstance(options.repro_dir, str | os.PathLike | None):
+            raise PorosError(f"repro_dir is {options.repro_dir!r}; give the path of a folder")
+        return options
+
+    @property
+    def simulates(self) -> bool:
+        return self.keep_simulations or self.executor == "simulator"
 
     @property
     def executor(self) -> str:
@@ -56,14 +73,9 @@ class Options:
         return self.precision != "tf32"
 
 
-def checked_precision(precision: str | None) -> str | None:
-    if precision not in PRECISIONS:
-        raise PorosError(f"precision is {precision!r}; give one of {PRECISIONS}")
-    return precision
-
-
-def executor_device(executor: str, preferred: torch.device, asked: Any = None) -> torch.device:
-    """`asked` is the GPU that the user named, if any; `preferred` is where the model is."""
+def executor_device(executor: str, near: torch.device | None, asked: Any = None) -> torch.device:
+    """The device that engines run on. `asked` is the GPU that the user named, if any."""
+    preferred = near or torch.device("cpu")
     if asked is not None:
         preferred = _gpu_named(asked)
     if executor == "auto":
@@ -92,7 +104,7 @@ def _say_simulated() -> None:
     )
 
 
-def op_names(ops: Iterable[Any]) -> frozenset[str]:
+def _op_names(ops: Iterable[Any]) -> frozenset[str]:
     """Each op as "aten.relu" or "aten.relu.default", however it was written."""
     if isinstance(ops, str) or not isinstance(ops, Iterable) or callable(ops):
         ops = [ops]

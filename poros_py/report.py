@@ -11,6 +11,8 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from poros_py.conversions import Conversion, Refusal
+
 
 @dataclass(frozen=True)
 class EngineSummary:
@@ -53,6 +55,12 @@ class Report:
     """What the model asks of sizes within their ranges. Each call is checked."""
     agreement: list[Agreement] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)
+    cuts: list[Fallback] = field(default_factory=list)
+    """The ops that start a new engine because TensorRT's builder stalled on a larger one."""
+    conversions: list[Conversion] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    """By stage: capture, lower, build, load, tune and verify."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -72,7 +80,11 @@ class Report:
                 for size in [f"{each.plan_bytes / 1e6:.2f} MB"]
             ],
         )
-        for title, ops in (("In PyTorch", self.fallbacks), ("In float32", self.kept_in_float32)):
+        for title, ops in (
+            ("In PyTorch", self.fallbacks),
+            ("In float32", self.kept_in_float32),
+            ("Starts a new engine", self.cuts),
+        ):
             rows = [(each.op, n, each.reason, each.source) for each, n in Counter(ops).items()]
             yield from _table((title, "Times", "Reason", "Source"), rows)
         if self.rewrites:
@@ -82,6 +94,9 @@ class Report:
             ("Compared with the source at", "Largest error", "Relative L2"),
             [(a.inputs, f"{a.max_error:.1e}", f"{a.relative_l2:.1e}") for a in self.agreement],
         )
+        if self.seconds:
+            stages = (f"{stage} {seconds:.1f}" for stage, seconds in self.seconds.items())
+            yield Text(f"Seconds: {', '.join(stages)}")
 
     def __str__(self) -> str:
         text = io.StringIO()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from poros_py.builder import plans, workers
 from poros_py.network import registry
 
 pytest_plugins = ["pytester"]
@@ -63,6 +64,23 @@ def _no_cache():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The networks that are built from now on. Its `refuses` picks those that are to fail."""
+
+    class Built(list):
+        refuses = staticmethod(lambda network: False)
+
+    def build(builder, networks):
+        seen.extend(networks)
+        for index, plan in real(builder, networks):
+            yield index, workers.refusal("no kernel") if seen.refuses(networks[index]) else plan
+
+    seen, real = Built(), plans.Builder._built
+    monkeypatch.setattr(plans.Builder, "_built", build)
+    return seen
 
 
 @pytest.fixture

@@ -25,6 +25,8 @@ def bench(
 
         gpu = flags.Executor.gpu
         result = profile(
-            compilation_of(model, inputs, precision, gpu, False, torch_ops, tune, True)
+            compilation_of(
+                model, inputs, precision, gpu, False, torch_ops, tune=tune, describes_layers=True
+            )
         )
     show(result, as_json)

@@ -73,20 +73,21 @@ class Verdict:
 
 
 def _verify(compilation: "Compilation") -> Verdict:
-    from poros_py.assembly.assembler import explained
+    from poros_py.compiled import CompiledModel
+    from poros_py.program import explained
     from poros_py.verification.verifier import TOLERANCES
 
-    before = [assembly.overrides for assembly in compilation.assemblies]
+    before = compilation.captured.overrides
     try:
-        report = compilation.finish(TOLERANCES).report
+        report = CompiledModel(compilation.finish(TOLERANCES)).report
     except MismatchError as error:
         return Verdict(None, [str(error)])
     moved = [
-        str(explained(assembler.nodes[key], reason))
-        for assembler, first, assembly in zip(
-            compilation.assemblers, before, compilation.assemblies, strict=True
+        str(explained(nodes[key], reason))
+        for nodes, first, last in zip(
+            compilation.captured.nodes, before, compilation.captured.overrides, strict=True
         )
-        for key, reason in {**assembly.overrides.in_float32, **assembly.overrides.in_torch}.items()
-        if key not in first.in_torch and assembler.nodes[key].op == "call_function"
+        for key, reason in {**last.in_float32, **last.in_torch}.items()
+        if key not in first.in_torch and nodes[key].op == "call_function"
     ]
     return Verdict(report, list(dict.fromkeys(moved)))

@@ -30,6 +30,12 @@ def compile(
     torch_ops: flags.TorchOps = None,
     tune: flags.Tune = False,
     as_json: flags.Json = False,
+    repro_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Write a script there for each network that TensorRT fails on."
+        ),
+    ] = None,
 ) -> None:
     """Compile a model, compare it with its source, and save it."""
     with working(as_json):
@@ -38,12 +44,20 @@ def compile(
         check_outputs([output, plan, plan and Path(f"{plan}.json")], [model], inputs)
         import_torch()
         from poros_py.cli.models import compilation_of
+        from poros_py.compiled import CompiledModel
         from poros_py.verification.verifier import TOLERANCES
 
         compilation = compilation_of(
-            model, inputs, precision, executor, no_fallback, torch_ops, tune
+            model,
+            inputs,
+            precision,
+            executor,
+            no_fallback,
+            torch_ops,
+            tune=tune,
+            repro_dir=repro_dir,
         )
-        compiled = compilation.finish(TOLERANCES)
+        compiled = CompiledModel(compilation.finish(TOLERANCES))
         if output is not None:
             compiled.save(output)
             log.warning("Wrote %s", output)

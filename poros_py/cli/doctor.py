@@ -156,7 +156,7 @@ def _no_gpu(cuda: str | None) -> Finding:
 
 def _tiny_engine(torch: Any, executor: str) -> Finding:
     try:
-        from poros_py.compiler import compile
+        from poros_py.api import compile
 
         model, image = torch.nn.Conv2d(4, 4, 3), torch.randn(1, 4, 8, 8)
         report = compile(model, (image,), fallback=False, executor=executor).report

@@ -25,7 +25,7 @@ from poros_py.frontends.load import load_source
 from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.graph.types import dtype_name
 from poros_py.network.registry import load_entry_points
-from poros_py.options import Options, executor_device, op_names
+from poros_py.options import Options
 
 Arguments = tuple[Any, dict[str, Any]]
 
@@ -57,24 +57,22 @@ def compilation_of(
     executor: str,
     no_fallback: bool,
     torch_ops: Sequence[str] | None,
-    tune: bool = False,
-    describes_layers: bool = False,
+    **others: Any,
 ) -> Compilation:
-    """From the options that the commands share."""
+    """A compilation from the flags that the commands share. `others` are for `Options.of`."""
     load_entry_points()  # They may define the ops that a saved model calls.
-    kept = op_names(",".join(torch_ops or ()).replace(",", " ").split())
     named = find_model(word)
     request = CompileInputs.of(named.model, *arguments_for([named], inputs))
-    options = Options(
-        precision and str(precision),
-        not no_fallback,
-        kept,
-        executor_device(str(executor), request.device),
+    options = Options.of(
+        request.nearest_gpu,
+        precision=precision and str(precision),
+        fallback=not no_fallback,
+        torch_ops=",".join(torch_ops or ()).replace(",", " ").split(),
+        executor=str(executor),
         cache=True,
-        tune=tune,
-        describes_layers=describes_layers,
+        **others,
     )
-    return Compilation(request, options)
+    return Compilation.of(request, options)
 
 
 def find_model(word: str) -> Named:

@@ -21,7 +21,7 @@ from poros_py.inspection.alignment import align
 from poros_py.inspection.describing import printable, tensor_text, value_text
 from poros_py.inspection.reading import read_levels
 from poros_py.inspection.records import Comparison, Lowering, OutputPair
-from poros_py.options import Options, checked_precision, executor_device
+from poros_py.options import Options
 from poros_py.verification.comparison import errors, mismatches
 from poros_py.verification.samples import describe
 from poros_py.verification.trial import Trial
@@ -106,39 +106,39 @@ def _declared_by(model: Any) -> tuple[Any, Any] | None:
 
 def _examine(request: CompileInputs, precision: str, executor: str) -> tuple[Inspection, list[Any]]:
     """Also gives the source's results at the opt sizes, which two requests' samples share."""
-    device = executor_device(executor, request.nearest_gpu)
-    options = Options(checked_precision(precision), True, frozenset(), device, True)
-    compilation = Compilation(request, options)
+    options = Options.of(
+        request.nearest_gpu, precision=precision, executor=executor, keep_simulations=True
+    )
+    compilation = Compilation.of(request, options)
     sizes, variants = corner(request.signature.ranges, "opt"), compilation.captured.variants
     index = next((i for i, each in enumerate(variants) if all_hold(each.guards, sizes)), 0)
     log.debug("Running %s", request.source.name)
     trial = Trial(request, variants[index], sizes)
-    assembly = compilation.assemblies[index]
+    executable = compilation.executables[index]
     inspection = Inspection(
         printable(request.source.name),
         request.source.framework,
         describe(trial.inputs),
         precision or "fp32",
         options.executor,
-        len(assembly.engines),
+        len(executable.engines),
         len(variants),
         printable(_agreement(compilation, index, trial)),
-        read_levels(variants[index].graph, assembly, request.signature),
+        read_levels(variants[index].graph, executable, request.signature),
     )
     writes = isinstance(trial.expected, dict) and "inputs afterwards" in trial.expected
     return inspection, pytree.tree_leaves(trial.expected["result"] if writes else trial.expected)
 
 
 def _agreement(compilation: Compilation, index: int, trial: Trial) -> str:
-    assembler = compilation.assemblers[index]
     where = "On the GPU" if compilation.options.executor == "gpu" else "Simulated"
     if trial.is_random:
         return "It draws random numbers, so its results vary from call to call"
     try:
-        actual = trial.actual(compilation.assemblies[index].route, assembler.states.values())
+        actual = trial.actual(compilation.executables[index], compilation.states.values())
     except (PorosError, RuntimeError, IndexError) as error:
         return f"{where}, it fails: {error}"
-    tolerance = TOLERANCES[coarsest_precision(assembler)]
+    tolerance = TOLERANCES[coarsest_precision(compilation.captured, index)]
     if mismatch := next(mismatches(actual, trial.expected, tolerance), None):
         return f"{where}, it differs from its source: {mismatch}"
     largest = errors(actual, trial.expected)[0]

@@ -11,7 +11,7 @@ from torch.fx import Node
 from poros_py.graph.symbols import Symbolic
 from poros_py.graph.torch_private import OpOverload, pytree, schema_of
 from poros_py.graph.types import TensorType, constant_of, dtype_name, named_arguments
-from poros_py.simulator.records import Layer
+from poros_py.network.records import Layer
 
 MAX_SPELLED_OUT = 6
 

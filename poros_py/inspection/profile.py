@@ -15,7 +15,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from poros_py.assembly.tuning import seconds_per_call
+from poros_py.compiled import CompiledModel
 from poros_py.compiler import Compilation
 from poros_py.graph.origin import Origin, origin_of
 from poros_py.graph.symbols import corner
@@ -24,6 +24,7 @@ from poros_py.inspection.describing import printable
 from poros_py.network.binding import trt
 from poros_py.report import Report
 from poros_py.runtime.gpu import GpuEngine
+from poros_py.tuning import seconds_per_call
 from poros_py.verification.samples import describe, sample_inputs
 from poros_py.verification.verifier import TOLERANCES
 
@@ -75,11 +76,9 @@ class Profile:
 
 def profile(compilation: Compilation) -> Profile:
     """At the opt shapes. The compilation must be for a GPU, with `describes_layers`."""
-    model, request, device = (
-        compilation.finish(TOLERANCES),
-        compilation.request,
-        compilation.options.device,
-    )
+    model = CompiledModel(compilation.finish(TOLERANCES))
+    request, device = compilation.given, compilation.options.device
+    assert request is not None
     samples = sample_inputs(
         request.signature, request.given, corner(request.signature.ranges, "opt")
     )
@@ -95,9 +94,11 @@ def profile(compilation: Compilation) -> Profile:
     with contextlib.ExitStack() as stack:
         recorders = [
             (stack.enter_context(_Recorder(engine.gpu).recording()), origins)
-            for assembly in compilation.assemblies
-            for origins in [{node.name: origin_of(node) for node in all_nodes(assembly.graph)}]
-            for engine in assembly.route.engines
+            for executable in compilation.executables
+            for origins in [
+                {node.name: origin_of(node) for node in all_nodes(executable.program.graph)}
+            ]
+            for engine in executable.engines
             if engine.gpu is not None
         ]
         for _ in range(_PROFILED_CALLS):

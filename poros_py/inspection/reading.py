@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from poros_py.assembly.assembler import Assembly
 from poros_py.graph.metadata import Place, block_of, key_of, metadata, place_of, reason_of
 from poros_py.graph.origin import UNKNOWN, origin_of
 from poros_py.graph.signature import Signature
@@ -17,22 +16,25 @@ from poros_py.graph.types import all_nodes, type_of
 from poros_py.inspection import describing, records
 from poros_py.inspection.describing import printable, type_text
 from poros_py.inspection.records import Op
+from poros_py.network.records import Layer
+from poros_py.program import Block
 from poros_py.runtime.engine import Engine
-from poros_py.runtime.schedule import Schedule
-from poros_py.simulator.records import Layer
+from poros_py.runtime.executable import Executable
 
 _PLACES: dict[Place | None, records.Place] = {Place.ENGINE: "engine", Place.TORCH: "pytorch"}
 _SIZES = "computed from sizes"
 
 
-def read_levels(captured: Graph, assembly: Assembly, signature: Signature) -> dict[str, list[Op]]:
-    lowered = assembly.graph
+def read_levels(
+    captured: Graph, executable: Executable, signature: Signature
+) -> dict[str, list[Op]]:
+    lowered = executable.program.graph
     source, by_key = _source_ops(captured, lowered, signature)
     aten, by_node = _aten_ops(lowered, by_key, signature)
     for op in aten:
         if op.parent is not None and source[op.parent].place != "pytorch":
             source[op.parent].place, source[op.parent].note = op.place, op.note
-    layers = _layers(assembly, aten, by_node, signature)
+    layers = _layers(executable, aten, by_node, signature)
     return {"source": source, "aten": aten, "layers": layers}
 
 
@@ -157,12 +159,14 @@ class _Network:
 
 
 def _layers(
-    assembly: Assembly, aten: Sequence[Op], by_node: dict[Node, int], signature: Signature
+    executable: Executable, aten: Sequence[Op], by_node: dict[Node, int], signature: Signature
 ) -> list[Op]:
     """What runs outside the engines is listed too, so that the graph holds together."""
-    level = _Level(assembly.graph, signature)
+    level = _Level(executable.program.graph, signature)
     layers: dict[Node, list[tuple[_Network, Layer]]] = defaultdict(list)
-    for node, network, layer in _networks(assembly.graph, assembly.route.schedule):
+    for node, network, layer in _networks(
+        executable.program.graph, executable.program.block, executable.engines
+    ):
         layers[node].append((network, layer))
     for node, operands in level.nodes():
         parent = by_node.get(node)
@@ -196,16 +200,18 @@ def _as_fixed(layer: Layer, fixed: dict[str, str]) -> str | None:
     return _SIZES if layer.type == "SHAPE" or follows_sizes else None
 
 
-def _networks(graph: Graph, schedule: Schedule) -> Iterator[tuple[Node, _Network, Layer]]:
+def _networks(
+    graph: Graph, block: Block, engines: Sequence[Engine]
+) -> Iterator[tuple[Node, _Network, Layer]]:
     """Each layer with its node. A node's name is unique only within its own block."""
     named = {node.name: node for node in graph.nodes}
-    for step in schedule.steps:
-        if isinstance(engine := step.call, Engine):
-            assert engine.simulation is not None
-            inputs = zip(engine.plan.inputs, step.args, strict=False)
+    for step in block.steps:
+        if isinstance(step.op, int):
+            engine = engines[step.op]
+            inputs = zip(engine.spec.inputs, step.args, strict=False)
             nodes = {name: named[arg.name] for name, arg in inputs if hasattr(arg, "name")}
             nodes.update(
-                zip(engine.plan.outputs, map(named.__getitem__, step.results), strict=True)
+                zip(engine.spec.outputs, map(named.__getitem__, step.results), strict=True)
             )
             network = _Network(nodes, {})
             layers = engine.simulation.layers
@@ -216,5 +222,5 @@ def _networks(graph: Graph, schedule: Schedule) -> Iterator[tuple[Node, _Network
                 yield owner, network, layer
         else:
             for operand, argument in zip(named[step.results[0]].args, step.args, strict=True):
-                if isinstance(argument, Schedule) and isinstance(operand, Node):
-                    yield from _networks(metadata(operand)["block"], argument)
+                if isinstance(argument, Block) and isinstance(operand, Node):
+                    yield from _networks(metadata(operand)["block"], argument, engines)

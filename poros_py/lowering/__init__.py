@@ -1,1 +1,70 @@
-"""Passes from graph to graph: what converts, in which precision, and in which engine."""
+"""From a captured graph variant to a program. `PASSES` lists what happens, in order."""
+
+from collections.abc import Callable
+
+from torch.fx import Graph
+
+from poros_py.graph.metadata import block_of
+from poros_py.graph.types import all_nodes, copy_graph
+from poros_py.graph.variant import Variant
+from poros_py.lowering.affine import fold_affine
+from poros_py.lowering.legalizer import Legalizer
+from poros_py.lowering.precision import apply_precision
+from poros_py.lowering.rewrites import (
+    AFTER_PRECISION,
+    BARRIERS,
+    BEFORE_PRECISION,
+    Rewrite,
+    apply_rewrites,
+)
+from poros_py.lowering.rewrites.matching import Rewriter
+from poros_py.lowering.scheduling import program_of
+from poros_py.options import Options
+from poros_py.overrides import Overrides
+from poros_py.program import Program
+
+
+class _Context:
+    """What the passes read, and the rewrites that they have made."""
+
+    def __init__(self, variant: Variant, options: Options, overrides: Overrides) -> None:
+        self.ranges, self.options, self.overrides = variant.ranges, options, overrides
+        self.legalizer = Legalizer(variant.ranges, overrides.in_torch, options.torch_ops)
+        self.rewrites: list[str] = []
+
+    def rewrite(self, graph: Graph, rewrites: tuple[Rewrite, ...]) -> None:
+        rewriter = Rewriter(self.legalizer, self.options.exact_float32)
+        self.rewrites += apply_rewrites(graph, rewrites, rewriter, self.overrides.skipped_rewrites)
+
+    def add_barriers(self, graph: Graph) -> None:
+        """No option takes a barrier out, not even `torch_ops` that names the ops it is made of."""
+        legalizer = Legalizer(self.ranges, {}, frozenset())
+        apply_rewrites(graph, BARRIERS, Rewriter(legalizer, self.options.exact_float32))
+
+
+PASSES: tuple[Callable[[Graph, _Context], None], ...] = (
+    lambda graph, c: c.rewrite(graph, BEFORE_PRECISION),
+    lambda graph, c: fold_affine(graph, c.options.precision),
+    lambda graph, c: apply_precision(graph, c.options.precision, c.ranges, c.overrides.in_float32),
+    lambda graph, c: c.rewrite(graph, AFTER_PRECISION),
+    lambda graph, c: c.add_barriers(graph),
+)
+"""They run on each block of a legalized graph, which is then partitioned into a program."""
+
+
+def lower(variant: Variant, options: Options, overrides: Overrides) -> Program:
+    """Raises `Failure` if a converter fails on the real network, though it passed its trial."""
+    graph, rewrites = lowered_graph(variant, options, overrides)
+    return program_of(graph, variant.ranges, options, overrides, rewrites)
+
+
+def lowered_graph(
+    variant: Variant, options: Options, overrides: Overrides
+) -> tuple[Graph, list[str]]:
+    """A copy of the variant's graph after the passes, and the rewrites that they made."""
+    graph, context = copy_graph(variant.graph), _Context(variant, options, overrides)
+    context.legalizer.run(graph)
+    for block in [*filter(None, map(block_of, all_nodes(graph))), graph]:
+        for each in PASSES:
+            each(block, context)
+    return graph, list(dict.fromkeys(context.rewrites))

@@ -3,11 +3,12 @@
 import math
 import operator
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from poros_py.graph.metadata import Place, annotate, keep_in_torch, place_of
+from poros_py.graph.metadata import Place, annotate, keep_in_torch, key_of, place_of
 from poros_py.graph.types import has_effect
 from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS, op_name
 
@@ -28,10 +29,13 @@ class Part:
         return [node for node in self.nodes if not inside.issuperset(node.users)]
 
 
-def partition(graph: Graph, drop_tiny: bool, min_ops: int | None) -> list[Part]:
+def partition(
+    graph: Graph, drop_tiny: bool, min_ops: int | None, cuts: Container[int]
+) -> list[Part]:
     """Engines and runs of PyTorch ops, in an order that they can run in.
 
-    With `min_ops`, an engine is tiny if it has fewer ops than that, whatever they are.
+    With `min_ops`, an engine is tiny if it has fewer ops than that, whatever they are. The
+    captured nodes whose keys are in `cuts` each start a new engine.
     """
     parts = _stages(graph)
     tiny = [part for part in parts if drop_tiny and part.is_engine and _is_tiny(part, min_ops)]
@@ -41,19 +45,24 @@ def partition(graph: Graph, drop_tiny: bool, min_ops: int | None) -> list[Part]:
             annotate(node, place=Place.HOST)
         else:
             keep_in_torch(node, f"it converts, but an engine this small {small}")
-    return [piece for part in (_stages(graph) if tiny else parts) for piece in _pieces(part)]
+    return [piece for part in (_stages(graph) if tiny else parts) for piece in _pieces(part, cuts)]
 
 
-def _pieces(part: Part) -> list[Part]:
-    count = math.ceil(len(part.nodes) / MAX_NODES) if part.is_engine else 1
-    pieces: list[list[Node]] = [[] for _ in range(count)]
+def _pieces(part: Part, cuts: Container[int]) -> list[Part]:
+    if not part.is_engine:
+        return [part]
+    count, made = math.ceil(len(part.nodes) / MAX_NODES), set()
+    pieces = defaultdict(list)
     piece_of: dict[Node, int] = {}
     for position, node in enumerate(part.nodes):
-        piece_of[node] = position * count // len(part.nodes)
-        if part.is_engine and node.target is operator.getitem:
+        if node.target is operator.getitem:
             piece_of[node] = piece_of[node.all_input_nodes[0]]
+        else:
+            if key_of(node) in cuts:
+                made.add(key_of(node))
+            piece_of[node] = position * count // len(part.nodes) + len(made)
         pieces[piece_of[node]].append(node)
-    return [Part(nodes, part.is_engine) for nodes in pieces if nodes]
+    return [Part(nodes, is_engine=True) for nodes in pieces.values()]
 
 
 def _stages(graph: Graph) -> list[Part]:

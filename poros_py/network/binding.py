@@ -1,6 +1,7 @@
 """The one import of TensorRT, and what differs between TensorRT-RTX and TensorRT."""
 
 import importlib
+import logging
 import os
 import threading
 from typing import Any
@@ -50,25 +51,38 @@ TORCH_DTYPES: dict[Any, torch.dtype] = {theirs: ours for ours, theirs in TRT_DTY
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc,name-defined]
-    """Keeps TensorRT's errors, since its calls answer a failure with no more than None."""
+    """Keeps each thread's errors, since TensorRT answers a failure with no more than None."""
 
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
-        self._errors: list[str] = []
-        self._lock = threading.Lock()
+        self._own = threading.local()
+        self._from_tensorrts_threads: list[str] = []
 
     def log(self, severity: Any, message: str) -> None:
         if int(severity) <= int(trt.ILogger.Severity.ERROR):
-            with self._lock:
-                self._errors = [*self._errors[:7], message]
+            errors = getattr(self._own, "errors", self._from_tensorrts_threads)
+            errors[7:] = [message]
+        elif severity == trt.ILogger.Severity.WARNING:
+            log_warning(message)
 
     def take_errors(self) -> str:
-        """The first errors since the last call, on one line."""
-        with self._lock:
-            errors, self._errors = self._errors, []
-        return " ".join(" ".join(errors[:2]).split())[:600]
+        """This thread's first errors since its last call, on one line."""
+        errors, self._own.errors = getattr(self._own, "errors", []), []
+        others, self._from_tensorrts_threads = self._from_tensorrts_threads, []
+        return one_line([*errors, *others])
 
 
+def log_warning(message: str) -> None:
+    if "scale factors are not set" not in message:  # Reading a resize layer back causes that one.
+        tensorrt_log.warning("%s", message)
+
+
+def one_line(errors: list[str]) -> str:
+    return " ".join(" ".join(errors[:2]).split())[:600]
+
+
+tensorrt_log = logging.getLogger("tensorrt")
+tensorrt_log.addHandler(logging.NullHandler())  # Shown only where the user has set up logging.
 LOGGER = _Logger()
 
 

@@ -9,7 +9,7 @@ import torch
 
 from poros_py.errors import BuildError, PorosError
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, ContextFactory, trt
-from poros_py.network.plan import Plan
+from poros_py.program import EngineSpec, Plan
 
 ALIGNMENT = 512
 """Bytes to which TensorRT wants each address aligned."""
@@ -35,10 +35,10 @@ def _fail(kind: type[PorosError], message: str) -> NoReturn:
 
 
 class LoadedPlan:
-    """Needs its device to be the current one. `kernels` and `cache` are from an earlier load."""
+    """A deserialised engine, on the current device. `cache` is from an earlier load."""
 
-    def __init__(self, plan: Plan, device: torch.device, kernels: bytes | None, cache: Any) -> None:
-        self.plan = plan
+    def __init__(self, spec: EngineSpec, plan: Plan, device: torch.device, cache: Any) -> None:
+        self.spec = spec
         with _LOADING:
             LOGGER.take_errors()
             self.engine = _runtime(device).deserialize_cuda_engine(plan.data)
@@ -46,10 +46,10 @@ class LoadedPlan:
             gpu = torch.cuda.get_device_name(device)
             message = f"TensorRT {trt.__version__} cannot load an engine on {gpu}"
             _fail(UnloadablePlan, message + " ({}); run `poros doctor`")
-        self.contexts = ContextFactory(self.engine, kernels, cache)
+        self.contexts = ContextFactory(self.engine, plan.kernels, cache)
         self.input_dtypes, self.output_dtypes = (
             [TORCH_DTYPES[self.engine.get_tensor_dtype(name)] for name in names]
-            for names in (plan.inputs, plan.outputs)
+            for names in (spec.inputs, spec.outputs)
         )
 
 
@@ -57,7 +57,7 @@ class Context:
     """Runs one call at a time, at the shapes last set."""
 
     def __init__(self, loaded: LoadedPlan) -> None:
-        self._plan = loaded.plan
+        self._spec = loaded.spec
         self.raw = loaded.contexts.create()
         self._loaded = loaded  # Set after `raw`, so that the engine is released after it.
         if self.raw is None:
@@ -68,11 +68,11 @@ class Context:
         self.changes_of_shape = 0
 
     def set_shapes(self, shapes: Shapes) -> None:
-        raw, plan, self.shapes = self.raw, self._plan, None
+        raw, spec, self.shapes = self.raw, self._spec, None
         try:
-            if not all(map(raw.set_input_shape, plan.inputs, shapes)):
+            if not all(map(raw.set_input_shape, spec.inputs, shapes)):
                 raise ValueError
-            results = [tuple(raw.get_tensor_shape(name)) for name in plan.outputs]
+            results = [tuple(raw.get_tensor_shape(name)) for name in spec.outputs]
         except (ValueError, RuntimeError):  # Also how a shape that cannot be inferred fails.
             raise PorosError(
                 f"an engine cannot run on shapes {list(map(tuple, shapes))} "
@@ -85,9 +85,9 @@ class Context:
 
     def enqueue(self, tensors: Sequence[torch.Tensor], scratch: torch.Tensor, stream: int) -> None:
         """`tensors` are the inputs and then the outputs, each dense and aligned."""
-        raw, plan = self.raw, self._plan
+        raw, spec = self.raw, self._spec
         raw.set_device_memory(scratch.data_ptr(), self.scratch_bytes)
-        for name, tensor in zip((*plan.inputs, *plan.outputs), tensors, strict=True):
+        for name, tensor in zip((*spec.inputs, *spec.outputs), tensors, strict=True):
             # An empty tensor has no address, and TensorRT insists on one.
             raw.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
         if not raw.execute_async_v3(stream):
@@ -96,7 +96,7 @@ class Context:
     def run(
         self, inputs: Sequence[torch.Tensor], device: torch.device, stream: int
     ) -> list[torch.Tensor]:
-        """On memory from PyTorch's allocator, which every engine on the stream shares."""
+        """Enqueues a call on memory from PyTorch's allocator, which the stream's engines share."""
         inputs = [_dense(tensor, device) for tensor in inputs]
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.outputs]
         scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=device)

@@ -1,4 +1,4 @@
-"""Sends a call to the route that holds for its sizes."""
+"""Sends a call to the executable that holds for its sizes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,35 +9,41 @@ from poros_py.errors import PorosError
 from poros_py.graph.guards import all_hold, first_broken
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Sizes
-from poros_py.runtime.route import Route
+from poros_py.runtime.executable import Executable
 
 MAX_REMEMBERED_SHAPES = 1024
 
 
 class Dispatcher:
-    def __init__(self, signature: Signature, routes: Sequence[Route], home: torch.device) -> None:
+    """Is called as the source model is. `home` is where results go if no tensor is passed."""
+
+    def __init__(
+        self, signature: Signature, executables: Sequence[Executable], home: torch.device
+    ) -> None:
         self._signature = signature
-        self._routes = tuple(routes)
+        self._executables = tuple(executables)
         self._home = home
-        self._chosen: dict[Any, tuple[Route, Sizes]] = {}
+        self._chosen: dict[Any, tuple[Executable, Sizes]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = self._signature.flatten(args, kwargs)
         key = tuple([(t.shape, t.dtype) if isinstance(t, torch.Tensor) else None for t in tensors])
-        route, sizes = self._chosen.get(key) or self._choose(key, tensors)
-        return route(tensors, sizes, home_of(tensors, self._home))
+        executable, sizes = self._chosen.get(key) or self._choose(key, tensors)
+        return executable(tensors, sizes, home_of(tensors, self._home))
 
-    def _choose(self, key: Any, tensors: Sequence[Any]) -> tuple[Route, Sizes]:
+    def _choose(self, key: Any, tensors: Sequence[Any]) -> tuple[Executable, Sizes]:
         sizes = self._signature.sizes(tensors)
-        route = next((each for each in self._routes if all_hold(each.guards, sizes)), None)
-        if route is None:
-            broken = first_broken([each.guards for each in self._routes], sizes)
+        executable = next(
+            (each for each in self._executables if all_hold(each.guards, sizes)), None
+        )
+        if executable is None:
+            broken = first_broken([each.guards for each in self._executables], sizes)
             values = ", ".join(f"{s} is {sizes[s]}" for s in sizes if s in broken.condition.atoms())
             raise PorosError(f"the model needs {broken}, but {values}; pass sizes that meet it")
         if len(self._chosen) >= MAX_REMEMBERED_SHAPES:
             self._chosen.clear()
-        self._chosen[key] = route, sizes
-        return route, sizes
+        self._chosen[key] = executable, sizes
+        return executable, sizes
 
 
 def home_of(tensors: Sequence[torch.Tensor], default: torch.device) -> torch.device:

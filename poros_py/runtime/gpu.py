@@ -11,7 +11,7 @@ import torch
 
 from poros_py.errors import BuildError, PorosError
 from poros_py.graph.torch_private import current_stream_handle
-from poros_py.network.plan import Plan
+from poros_py.program import EngineSpec, Plan
 from poros_py.runtime.context import Context, LoadedPlan, Shapes
 from poros_py.runtime.cuda import CudaError
 from poros_py.runtime.execution_pool import ExecutionPool, Replay
@@ -33,18 +33,11 @@ class GpuEngine:
     """Replays CUDA graphs for the opt shape and the most frequent ones, and enqueues the rest.
 
     TensorRT ties a graph to its context's shapes, so each graph has a context of its own.
-    `kernels` are what an earlier load compiled, and `key` is what they were found by.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        pool: ExecutionPool,
-        key: str | None,
-        kernels: bytes | None,
-        replays: bool,
-    ) -> None:
-        self._plan = plan
+    def __init__(self, spec: EngineSpec, plan: Plan, pool: ExecutionPool, replays: bool) -> None:
+        key, kernels = plan.kernels_key, plan.kernels
+        self._spec = spec
         self._pool = pool
         self._records = replays
         self._replays: dict[Shapes, Replay] = {}
@@ -57,14 +50,14 @@ class GpuEngine:
         """All of its kernels, if loading had to compile any."""
         self._kernels = held = take_spare((key, pool.device)) if kernels else LoadedKernels()
         with self._turn() as stream:
-            self._loaded = LoadedPlan(plan, pool.device, kernels, held.cache)
+            self._loaded = LoadedPlan(spec, plan, pool.device, held.cache)
             contexts = self._loaded.contexts
             if held.is_due_for_check:
                 held.saved_bytes = len(contexts.kernels() if held.loans else kernels or b"")
             self._general = Context(self._loaded)
             if replays:
-                self._record(plan.opt, stream)
-            if plan.is_dynamic and self._general is None:
+                self._record(spec.opt_shapes, stream)
+            if spec.is_dynamic and self._general is None:
                 self._general = Context(self._loaded)
             if held.is_due_for_check and len(now := contexts.kernels()) != held.saved_bytes:
                 self.new_kernels = now
@@ -105,7 +98,7 @@ class GpuEngine:
                 return self._lent(shapes).run(inputs, pool.device, stream)
             pool.begin(stream)
             try:
-                if self._records and self._plan.is_dynamic:
+                if self._records and self._spec.is_dynamic:
                     self._count(shapes, stream)
                 if replay := self._replays.get(shapes):
                     return replay(inputs, stream)
@@ -139,7 +132,7 @@ class GpuEngine:
         return self._general
 
     def _lent(self, shapes: Shapes) -> Context:
-        """For the caller's own capture, in which a context can be neither made nor changed."""
+        """A context for the caller's own capture, in which one can be neither made nor changed."""
         if shapes not in self._fixed:
             if shapes in self._replays:
                 self._fixed[shapes] = self._replays[shapes].context
@@ -176,7 +169,7 @@ class GpuEngine:
     def _record(self, shapes: Shapes, stream: int) -> None:
         context = self._context(shapes)
         replay = Replay(context, self._loaded.input_dtypes)
-        pays = replay.copied_bytes <= COPIED_BYTES_PER_LAYER * self._plan.layers
+        pays = replay.copied_bytes <= COPIED_BYTES_PER_LAYER * self._spec.layers
         if not pays or not context.is_capturable(stream):
             return
         try:

@@ -14,7 +14,7 @@ import torch
 from poros_py.errors import PorosError
 
 MAGIC = b"\x89POROS\r\n"
-VERSION = 1
+VERSION = 2
 _HEADER = struct.Struct("<8sQQ32s")
 """The magic, the version, and the length and SHA-256 of the rest."""
 
@@ -39,7 +39,7 @@ def read_container(file: BinaryIO, name: str | Path) -> dict[str, torch.Tensor]:
     if len(header) < _HEADER.size:
         raise PorosError(damaged.format(name, "it ends within its header"))
     _, version, length, checksum = _HEADER.unpack(header)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise PorosError(
             f"{name} has format version {version}, and this release reads up to {VERSION}; "
             "upgrade poros_py, or copy the file again if it is damaged"

@@ -1,5 +1,6 @@
 """A whole model to and from a file."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -10,16 +11,16 @@ import numpy
 import safetensors
 import torch
 
-from poros_py.assembly.assembler import Overrides
-from poros_py.assembly.recipe import Recipe
-from poros_py.assembly.shortcut import Shortcut, lowering_key
+from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError, first_line
 from poros_py.graph.signature import Signature
-from poros_py.options import Options, checked_precision
+from poros_py.options import Options
+from poros_py.overrides import Overrides
 from poros_py.report import Agreement
 from poros_py.saving import graphs
 from poros_py.saving.container import read_container, write_container
 from poros_py.saving.ops import UnknownOp
+from poros_py.saving.programs import SavedProgram, decoded_program, encoded_program, lowering_key
 from poros_py.saving.values import decoded, encoded
 
 _DOCUMENT = "model.json"
@@ -31,18 +32,18 @@ _MALFORMED = (
 
 
 class Saved(NamedTuple):
-    recipe: Recipe
-    engines: dict[str, bytes]
+    captured: CapturedModel
+    engines: dict[str, Any]
     """Plans and kernels by their keys."""
-    lowering_key: str | None
-    shortcuts: dict[int, Shortcut]
+    programs: dict[int, SavedProgram]
+    """By variant."""
 
 
 def write_model(file: BinaryIO, saved: Saved, states: Mapping[int, torch.Tensor]) -> None:
-    recipe, writer = saved.recipe, graphs.GraphWriter(states)
-    signature, options = recipe.signature, recipe.options
+    captured, writer = saved.captured, graphs.GraphWriter(states)
+    signature, options = captured.signature, captured.options
     document = {
-        "name": recipe.name,
+        "name": captured.name,
         "signature": {
             "parameters": signature.parameters,
             "positional": signature.positional,
@@ -60,16 +61,19 @@ def write_model(file: BinaryIO, saved: Saved, states: Mapping[int, torch.Tensor]
         },
         "variants": [
             {**writer.variant(variant), **_encoded_overrides(overrides)}
-            for variant, overrides in zip(recipe.variants, recipe.overrides, strict=True)
+            for variant, overrides in zip(captured.variants, captured.overrides, strict=True)
         ],
-        "conditions": recipe.conditions,
-        "unused_weights": sorted(recipe.unused_weights),
-        "returns_on": recipe.home.type,
-        "verified": None if recipe.verified is None else sorted(recipe.verified),
-        "agreement": [encoded(list(dataclasses.astuple(each))) for each in recipe.agreement],
-        "lowering_key": saved.lowering_key,
-        "shortcuts": [[index, encoded(list(each))] for index, each in saved.shortcuts.items()],
+        "conditions": captured.conditions,
+        "unused_weights": sorted(captured.unused_weights),
+        "returns_on": captured.home.type,
+        "verified": None if captured.verified is None else sorted(captured.verified),
+        "agreement": [encoded(list(dataclasses.astuple(each))) for each in captured.agreement],
+        "lowering_key": (key := lowering_key(options.device)),
+        "programs": (programs := list[Any]()),
     }
+    for index, program in saved.programs.items() if key else ():
+        with contextlib.suppress(PorosError):  # It is lowered again, then.
+            programs.append([index, encoded_program(program, lambda x: writer.key(x.value))])
     blobs = {_ENGINES + key: data for key, data in saved.engines.items()}
     blobs[_DOCUMENT] = json.dumps(document, allow_nan=False).encode()
     as_tensors = {k: torch.from_numpy(numpy.frombuffer(v, "u1").copy()) for k, v in blobs.items()}
@@ -85,10 +89,12 @@ def read_model(file: BinaryIO, name: str | Path, device: torch.device) -> Saved:
             for key, data in tensors.items()
             if key.startswith(_ENGINES)
         }
-        recipe = _recipe(document, graphs.GraphReader(tensors), device)
+        reader = graphs.GraphReader(tensors)
+        captured = _captured(document, reader, device)
         key = lowering_key(device)
-        listed = document["shortcuts"] if key and document.get("lowering_key") == key else []
-        return Saved(recipe, engines, key, {n: Shortcut(*decoded(each)) for n, each in listed})
+        listed = document["programs"] if key and document.get("lowering_key") == key else []
+        programs = {n: decoded_program(x, captured.overrides[n], reader.tensor) for n, x in listed}
+        return Saved(captured, engines, programs)
     except UnknownOp as error:
         raise PorosError(f"{name} cannot be loaded: {error}") from None
     except _MALFORMED as error:
@@ -98,23 +104,24 @@ def read_model(file: BinaryIO, name: str | Path, device: torch.device) -> Saved:
         ) from error
 
 
-def _recipe(document: Any, reader: graphs.GraphReader, device: torch.device) -> Recipe:
+def _captured(document: Any, reader: graphs.GraphReader, device: torch.device) -> CapturedModel:
     given, options, verified = document["signature"], document["options"], document["verified"]
     signature = Signature(given["parameters"], (), {})
     signature.positional = int(given["positional"])
     signature.layouts = {name: graphs.decoded_layout(data) for name, data in given["arguments"]}
     signature.inputs = {name: decoded(type) for name, type in given["inputs"]}
     signature.ranges = dict(graphs.decoded_ranges(given["ranges"]))
-    return Recipe(
+    return CapturedModel(
         document["name"],
         signature,
         list(map(reader.variant, document["variants"])),
         list(map(_decoded_overrides, document["variants"])),
-        Options(
-            checked_precision(options["precision"]),
-            options["fallback"],
-            frozenset(options["torch_ops"]),
+        Options.of(
             device,
+            executor="gpu" if device.type == "cuda" else "simulator",
+            precision=options["precision"],
+            fallback=options["fallback"],
+            torch_ops=options["torch_ops"],
             cuda_graphs=options["cuda_graphs"],
             workspace_bytes=options["workspace_bytes"],
             min_ops=options["min_ops"],
@@ -132,9 +139,11 @@ def _encoded_overrides(overrides: Overrides) -> dict[str, Any]:
         "in_torch": sorted(overrides.in_torch.items()),
         "in_float32": sorted(overrides.in_float32.items()),
         "skipped_rewrites": sorted(overrides.skipped_rewrites),
+        "cuts": sorted(overrides.cuts.items()),
     }
 
 
 def _decoded_overrides(data: Any) -> Overrides:
     skipped = frozenset(data["skipped_rewrites"])
-    return Overrides(dict(data["in_torch"]), dict(data["in_float32"]), skipped)
+    cuts = dict(data.get("cuts", ()))  # Version 1 has none.
+    return Overrides(dict(data["in_torch"]), dict(data["in_float32"]), skipped, cuts)

@@ -64,11 +64,12 @@ class GraphWriter:
         return {
             "kind": kind,
             **data,
-            "tensor": self._key(attribute_of(node)),
+            "tensor": self.key(attribute_of(node)),
             "names": names_of(node),
         }
 
-    def _key(self, value: torch.Tensor) -> str:
+    def key(self, value: torch.Tensor) -> str:
+        """The name of the tensor in the file, to which it is added if it is new."""
         if id(value) not in self._keys:
             key = self._keys[id(value)] = f"weights/{len(self._keys)}"
             present = self._states.get(id(value), value).resolve_conj().resolve_neg()
@@ -121,11 +122,14 @@ class GraphReader:
             raise ValueError(f"a node is of kind {kind!r}")
         return node
 
+    def tensor(self, key: str, is_complex: bool) -> torch.Tensor:
+        """The tensor of this name: the same object each time."""
+        value = self._tensors[key]
+        return self._complex.setdefault(key, torch.view_as_complex(value)) if is_complex else value
+
     def _tensor(self, data: Any) -> torch.Tensor:
         key, type = data["tensor"], decoded(data["type"])
-        value = self._tensors[key]
-        if type.dtype.is_complex:
-            value = self._complex.setdefault(key, torch.view_as_complex(value))
+        value = self.tensor(key, type.dtype.is_complex)
         if (value.dtype, value.shape) != (type.dtype, type.shape):
             raise ValueError(f"{key} is not {type}")
         return value

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 
 from poros_py.errors import PorosError
-from poros_py.simulator.records import Layer
+from poros_py.network.records import Layer
 from poros_py.simulator.steps import Block, Conditional, Evaluation, Loop, Step, tensors_read
 
 _LOOP_ENTRIES = ("RECURRENCE", "ITERATOR")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.simulator.reading import read_inputs, read_layers
-from poros_py.simulator.records import mismatch
+from poros_py.network.reading import read_inputs, read_layers, read_outputs
+from poros_py.network.records import NetworkRecord, mismatch
 from poros_py.simulator.schedule import schedule
 
 
@@ -19,10 +19,14 @@ class Simulation:
     """
 
     def __init__(self, network: Any, weights: Mapping[int, torch.Tensor]) -> None:
-        self.layers = read_layers(network, weights)
-        self._inputs = read_inputs(network)
-        outputs = [network.get_output(index).name for index in range(network.num_outputs)]
-        self._block = schedule(self.layers, [tensor.name for tensor in self._inputs], outputs)
+        if isinstance(network, NetworkRecord):
+            if network.why_not_simulated:
+                raise PorosError(network.why_not_simulated)
+            self.layers, self._inputs, outputs = network.layers, network.inputs, network.outputs
+        else:
+            self.layers, self._inputs = read_layers(network, weights), read_inputs(network)
+            outputs = read_outputs(network)
+        self._block = schedule(self.layers, [x.name for x in self._inputs], list(outputs))
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if len(inputs) != len(self._inputs):

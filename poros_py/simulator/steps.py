@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from poros_py.errors import first_line
+from poros_py.network.records import DYNAMIC, Layer, mismatch
 from poros_py.simulator.layers import EVALUATORS, Fault
-from poros_py.simulator.records import DYNAMIC, Layer, mismatch
 
 Values = dict[str, Tensor]
 

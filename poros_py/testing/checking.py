@@ -13,7 +13,7 @@ from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import example_of
-from poros_py.options import Options, checked_precision, executor_device
+from poros_py.options import Options
 from poros_py.runtime.engine import Engine
 from poros_py.verification.comparison import Tolerance, mismatches
 from poros_py.verification.verifier import coarsest_precision
@@ -57,12 +57,17 @@ def check(
     tolerances = TOLERANCES if given is None else dict.fromkeys(TOLERANCES, given)
     try:
         request = CompileInputs.of(model, inputs, kwargs)
-        device = executor_device(executor, request.nearest_gpu)
-        options = Options(checked_precision(precision), False, frozenset(), device, True)
-        compilation = Compilation(request, options)
-        tolerance = tolerances[coarsest_precision(compilation.assemblers[0])]
+        options = Options.of(
+            request.nearest_gpu,
+            precision=precision,
+            executor=executor,
+            fallback=False,
+            keep_simulations=True,
+        )
+        compilation = Compilation.of(request, options)
+        tolerance = tolerances[coarsest_precision(compilation.captured)]
         with beside_the_simulator(compilation, tolerance):
-            compiled = compilation.finish(tolerances)
+            compiled = CompiledModel(compilation.finish(tolerances))
     except PorosError as error:
         raise CheckFailed(str(error)) from error
     if not compiled.report.engines:
@@ -97,7 +102,7 @@ def assert_matches(
 def beside_the_simulator(compilation: Compilation, tolerance: Tolerance) -> Iterator[None]:
     """Fails if a real engine that is called meanwhile disagrees with its simulation."""
     is_real = compilation.options.executor == "gpu"
-    engines = [e for each in compilation.assemblies for e in each.route.engines] if is_real else []
+    engines = [e for each in compilation.executables for e in each.engines] if is_real else []
     # Each of the two may be off by the tolerance, in opposite directions.
     doubled = Tolerance(*(2 * limit for limit in dataclasses.astuple(tolerance)))
     seen: set[Engine] = set()
@@ -106,7 +111,6 @@ def beside_the_simulator(compilation: Compilation, tolerance: Tolerance) -> Iter
     def compare(engine: Engine, inputs: Sequence[torch.Tensor], outputs: Sequence[Any]) -> None:
         if engine not in seen or sum(each.numel() for each in inputs) <= MAX_SIMULATED_AGAIN:
             seen.add(engine)
-            assert engine.simulation is not None
             simulated = engine.simulation([each.cpu() for each in inputs])
             found.extend(mismatches(simulated, list(outputs), doubled))
 

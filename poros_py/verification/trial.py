@@ -1,4 +1,4 @@
-"""One set of inputs, what the source model makes of them, and how a route compares."""
+"""One set of inputs, what the source model makes of them, and how an executable compares."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ from poros_py.graph.types import (
     type_of,
 )
 from poros_py.graph.variant import Variant
-from poros_py.runtime.route import Route
+from poros_py.runtime.executable import Executable
 from poros_py.verification.samples import (
     describe,
     other_inputs,
@@ -138,13 +138,13 @@ class Trial:
             samples = sample_inputs(signature, given, sizes)
         return list(map(torch.Tensor.to, samples, self._request.input_devices))
 
-    def actual(self, route: Route, states: Iterable[torch.Tensor]) -> Any:
+    def actual(self, executable: Executable, states: Iterable[torch.Tensor]) -> Any:
         """The compiled model's results, for a call that the signature takes apart as any other."""
         request = self._request
 
         def call(tensors: list[torch.Tensor]) -> Any:
             flat = request.signature.flatten(*request.arguments(tensors))
-            return route(flat, self.sizes, request.device)
+            return executable(flat, self.sizes, request.device)
 
         with preserved(torch.nn.Module(), states):
             return self._observe(call)

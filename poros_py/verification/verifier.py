@@ -1,23 +1,26 @@
-"""Compares an assembly with its source. On a mismatch, finds the op at fault and fixes it."""
+"""Compares an executable with its source. On a mismatch, finds the op at fault and fixes it."""
 
-import bisect
 import dataclasses
-import logging
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from poros_py.assembly.assembler import Assembler, Assembly, Overrides, explained
+from poros_py.builder.failures import Outcome, Search, around_failures
+from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import MismatchError, PorosError
 from poros_py.graph.evaluation import run_graph
-from poros_py.graph.metadata import Place, key_of, place_of
+from poros_py.graph.metadata import key_of
 from poros_py.graph.torch_private import pytree
-from poros_py.graph.types import all_nodes, tensor_types
+from poros_py.graph.types import tensor_types
+from poros_py.overrides import Overrides
+from poros_py.program import explained
+from poros_py.progress import say
 from poros_py.report import Agreement
+from poros_py.runtime.executable import Executable
 from poros_py.verification.comparison import Tolerance, errors, mismatches
 from poros_py.verification.samples import describe
 from poros_py.verification.trial import Trial
@@ -34,13 +37,11 @@ TOLERANCES = {
 }
 ANY_VALUES = Tolerance(atol=math.inf, strays=1.0)
 
-log = logging.getLogger("poros_py")
 
-
-def coarsest_precision(assembler: Assembler) -> str:
-    """The option, unless the model's own dtypes are coarser."""
-    dtypes = {each.dtype for node in assembler.nodes for each in tensor_types(node)}
-    asked = assembler.options.precision
+def coarsest_precision(captured: CapturedModel, index: int = 0) -> str:
+    """The precision to judge a variant by: the option, unless its own dtypes are coarser."""
+    dtypes = {each.dtype for node in captured.nodes[index] for each in tensor_types(node)}
+    asked = captured.options.precision
     for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
         if dtype in dtypes or asked == name:
             return name
@@ -48,22 +49,33 @@ def coarsest_precision(assembler: Assembler) -> str:
 
 
 class Verifier:
-    def __init__(self, assembler: Assembler, trials: Sequence[Trial], tolerance: Tolerance) -> None:
-        self._assembler = assembler
+    """Verifies one variant. `states` are the compiled model's own."""
+
+    def __init__(
+        self,
+        captured: CapturedModel,
+        index: int,
+        trials: Sequence[Trial],
+        tolerance: Tolerance,
+        states: dict[int, torch.Tensor],
+    ) -> None:
+        self._variant, self._nodes = captured.variants[index], captured.nodes[index]
+        self._options = captured.options
+        self._states = states
         self._trials = trials
         self._tolerance = tolerance
         self.agreement: list[Agreement] = []
 
-    def verified(self, assembly: Assembly) -> Assembly:
-        """The assembly, or one that agrees because some ops stay in float32 or in PyTorch."""
+    def search(self, executable: Executable) -> Search:
+        """Settles on the executable, or on one that agrees with some ops in float32 or PyTorch."""
         for repairs in range(MAX_REPAIRS + 1):
             self.agreement = []
-            failures = ((trial, self._mismatch(assembly, trial)) for trial in self._trials)
+            failures = ((trial, self._mismatch(executable, trial)) for trial in self._trials)
             trial, mismatch = next(((t, m) for t, m in failures if m), (None, None))
             if trial is None:
                 break
-            log.debug("The results differ; looking for the op at fault")
-            culprit = self._first_to_diverge(assembly, trial)
+            say("The results differ; looking for the op at fault")
+            culprit = yield from self._first_to_diverge(executable, trial)
             finding = f"at inputs ({describe(trial.inputs)}), {mismatch}"
             if culprit is None:
                 raise MismatchError(
@@ -72,52 +84,56 @@ class Verifier:
                 )
             overflows = self._overflows(trial)
             verb = "overflows float16" if key_of(culprit) in overflows else "diverges"
-            if not self._assembler.options.fallback or repairs == MAX_REPAIRS:
+            if not self._options.fallback or repairs == MAX_REPAIRS:
                 at_fault = explained(culprit, "")
                 raise MismatchError(
                     f"{finding}. The first op that {verb} is {at_fault.op} at {at_fault.source}; "
                     "keep it in PyTorch with torch_ops, or use a higher precision"
                 )
-            repaired = self._repair(assembly.overrides, culprit, overflows, str(mismatch))
+            repaired = self._repair(executable.program.overrides, culprit, overflows, str(mismatch))
             if repairs >= SINGLE_REPAIRS and not overflows:
                 repaired = self._widened_from(repaired, culprit)
-            assembly = self._assembler.assemble(repaired)
-        return assembly
+            executable = yield from around_failures(self._nodes, repaired, self._options)
+        return executable
 
-    def _mismatch(self, assembly: Assembly, trial: Trial) -> str | None:
-        log.debug("Comparing with the source at %s", describe(trial.inputs))
+    def _mismatch(self, executable: Executable, trial: Trial) -> str | None:
+        say(f"Comparing with the source at {describe(trial.inputs)}")
         try:
-            actual = trial.actual(assembly.route, self._assembler.states.values())
+            actual = trial.actual(executable, self._states.values())
         except torch.OutOfMemoryError:
             raise
         except (PorosError, RuntimeError, IndexError) as error:
             return f"the compiled model fails: {error}"
         tolerance = ANY_VALUES if trial.is_random else self._tolerance
         found = list(mismatches(actual, trial.expected, tolerance))
-        if not found and not trial.is_random:
+        if not found and not trial.is_random and not trial.is_extra:
             self.agreement.append(
                 Agreement(describe(trial.inputs), *errors(actual, trial.expected))
             )
         return "; ".join(found[:3]) or None
 
-    def _first_to_diverge(self, assembly: Assembly, trial: Trial) -> Node | None:
-        """Bisects on how many ops run in engines. Only the final result is ever compared, so
-        TensorRT fuses as it otherwise would, and no op needs a tolerance of its own."""
-        converted = (node for node in all_nodes(assembly.graph) if place_of(node) is Place.ENGINE)
-        keys = sorted({key_of(node) for node in converted})
-        keys = [key for key in keys if self._assembler.nodes[key].target is not operator.getitem]
+    def _first_to_diverge(
+        self, executable: Executable, trial: Trial
+    ) -> Generator[Overrides, Outcome, Node | None]:
+        """Bisects on how many ops run in engines.
 
-        def differs(count: int) -> bool:
-            overrides = assembly.overrides.with_torch(keys[count:], "on trial")
-            return self._mismatch(self._assembler.assemble(overrides), trial) is not None
-
-        count = bisect.bisect_left(range(len(keys)), True, key=differs)
-        return self._assembler.nodes[keys[count - 1]] if count else None
+        Only the final result is ever compared, so TensorRT fuses as it otherwise would, and no op
+        needs a tolerance of its own.
+        """
+        keys = sorted({key for spec in executable.program.engines for key in spec.keys})
+        keys = [key for key in keys if self._nodes[key].target is not operator.getitem]
+        low, high = 0, len(keys)
+        while low < high:
+            count = (low + high) // 2
+            overrides = executable.program.overrides.with_torch(keys[count:], "on trial")
+            partial = yield from around_failures(self._nodes, overrides, self._options)
+            low, high = (low, count) if self._mismatch(partial, trial) else (count + 1, high)
+        return self._nodes[keys[low - 1]] if low else None
 
     def _overflows(self, trial: Trial) -> dict[int, str]:
         """The ops that make or take a value too large for float16."""
         found: dict[int, str] = {}
-        if self._assembler.options.precision != "fp16":
+        if self._options.precision != "fp16":
             return found
 
         def visit(node: Node, value: Any) -> None:
@@ -135,13 +151,13 @@ class Verifier:
 
         with torch.no_grad():
             inputs = [tensor.cpu() for tensor in trial.inputs]
-            run_graph(self._assembler.variant.graph, inputs, trial.sizes, visit)
+            run_graph(self._variant.graph, inputs, trial.sizes, visit)
         return found
 
     def _repair(
         self, overrides: Overrides, culprit: Node, overflows: dict[int, str], mismatch: str
     ) -> Overrides:
-        key, precision = key_of(culprit), self._assembler.options.precision
+        key, precision = key_of(culprit), self._options.precision
         if precision in ("fp16", "bf16") and key not in overrides.in_float32:
             return overrides.with_float32({key: f"in {precision}, {mismatch}", **overflows})
         without = {other: why for other, why in overrides.in_float32.items() if other != key}
@@ -150,9 +166,9 @@ class Verifier:
 
     def _widened_from(self, overrides: Overrides, culprit: Node) -> Overrides:
         """Where rounding errors add up over many ops, no few of them are to blame."""
-        key, precision = key_of(culprit), self._assembler.options.precision
+        key, precision = key_of(culprit), self._options.precision
         if key not in overrides.in_float32:
             return overrides
-        later = range(key, len(self._assembler.nodes))
+        later = range(key, len(self._nodes))
         reason = f"in {precision}, rounding errors have added up by here"
         return overrides.with_float32(dict.fromkeys(later, reason))

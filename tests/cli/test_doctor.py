@@ -80,7 +80,7 @@ def test_an_engine_that_fails_is_a_fault_with_a_mend(poros, monkeypatch, error):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("poros_py.compiler.compile", fail)
+    monkeypatch.setattr("poros_py.api.compile", fail)
     engine = findings(poros("doctor", "--json", exits=1))["Engine"]
     assert engine["status"] == "fault" and "no context" in engine["detail"]
     assert engine["mend"] and "poros doctor" not in engine["mend"]

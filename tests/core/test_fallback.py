@@ -5,9 +5,7 @@ import torch
 from torch import nn
 
 import poros_py as poros
-from poros_py.errors import BuildError
 from poros_py.network.binding import ContextFactory
-from poros_py.runtime import engine
 from poros_py.testing import assert_matches
 
 aten = torch.ops.aten
@@ -94,15 +92,8 @@ def test_random_ops_draw_as_the_model_does():
     assert_matches(compiled(x), expected)
 
 
-def test_a_failure_to_build_is_narrowed_down_to_the_op(monkeypatch):
-    real = engine.build_plan
-
-    def failing(net, settings):
-        if any(net.raw.get_layer(i).name.startswith("tanh") for i in range(net.raw.num_layers)):
-            raise BuildError("TensorRT fails to build it: no kernel")
-        return real(net, settings)
-
-    monkeypatch.setattr(engine, "build_plan", failing)
+def test_a_failure_to_build_is_narrowed_down_to_the_op(built):
+    built.refuses = lambda network: any(each.name.startswith("tanh") for each in network.layers)
     layers = [nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Sigmoid()]
     compiled = poros.compile(nn.Sequential(*layers), (torch.randn(2, 4),))
     assert ops(compiled) == ["aten.tanh.default"]

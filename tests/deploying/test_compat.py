@@ -55,7 +55,7 @@ def test_options(model, rows, options, precision, engines, fallbacks):
 def test_debug_talks_and_the_workspace_limit_reaches_the_builder(model, rows, capsys):
     compiled = poros.compile(model, rows(2)[0], {"debug": True, "max_workspace_size": 2**28})
     assert "Building an engine" in capsys.readouterr().err
-    assert compiled._build.options.site().settings.workspace_bytes == 2**28
+    assert compiled._captured.options.workspace_bytes == 2**28
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_tensorrt_alone_runs_the_plan(exported):
     ("function", "reason"),
     [
         (lambda x: x.double() * 2, "PyTorch runs"),
-        (lambda x: x + 1 if x.shape[0] > 3 else x - 1, "2 forms"),
+        (lambda x: x + 1 if x.shape[0] > 3 else x - 1, "2 graph variants"),
         (lambda x: (x * 2, x), "returns an input"),
         (lambda x: x.mul_(2) + 1, "among 2 steps"),
     ],

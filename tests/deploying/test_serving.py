@@ -26,7 +26,7 @@ def network():
 def test_new_weights_need_no_capture(form, monkeypatch):
     x, new = torch.randn(2, 4, 6, 6), network()
     compiled = poros.compile(form(network()), (x,), precision="tf32")
-    monkeypatch.setattr(compiler, "capture", None)
+    monkeypatch.setattr(compiler, "capture_model", None)
     compiled.load_weights(new.state_dict())
     assert_matches(compiled(x), new(x), max_error=2e-3)
     assert compiled.report.agreement
@@ -77,7 +77,7 @@ def test_tied_weights_stay_tied_and_buffers_keep_their_state():
 def test_a_deleted_model_frees_its_engines_and_holds_no_source():
     model = network()
     compiled = poros.compile(model, (IMAGES,))
-    source, engine = weakref.ref(model[0].weight), weakref.ref(compiled._build.engines[0])
+    source, engine = weakref.ref(model[0].weight), weakref.ref(compiled._engines[0])
     del model
     gc.collect()
     assert source() is None

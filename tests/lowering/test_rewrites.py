@@ -137,7 +137,9 @@ NEAR_MISSES = {
 
 def lowered(model, *inputs, precision=None, torch_ops=frozenset()):
     request = CompileInputs.of(model, inputs, None)
-    return Compilation(request, Options(precision, True, torch_ops, torch.device("cpu")))
+    return Compilation.of(
+        request, Options.of(precision=precision, torch_ops=torch_ops, executor="simulator")
+    )
 
 
 def test_every_rewrite_has_a_case():
@@ -150,11 +152,13 @@ def test_every_rewrite_has_a_case():
 def test_a_rewrite_is_made_and_changes_nothing(name, index):
     model, *inputs = CASES[name][index]()
     compilation = lowered(model.half(), *inputs)
-    for variant, assembly in zip(
-        compilation.captured.variants, compilation.assemblies, strict=True
+    for variant, executable in zip(
+        compilation.captured.variants, compilation.executables, strict=True
     ):
-        for trial in trials_for(compilation.request, variant):
-            (result,) = run_graph(assembly.graph, trial.inputs, trial.sizes, lambda *_: None)
+        for trial in trials_for(compilation.given, variant):
+            (result,) = run_graph(
+                executable.program.graph, trial.inputs, trial.sizes, lambda *_: None
+            )
             assert_matches(result, trial.expected, max_error=3e-3)
     assert name in check(model, inputs).report.rewrites
 
@@ -162,7 +166,7 @@ def test_a_rewrite_is_made_and_changes_nothing(name, index):
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_left_alone(name):
     model, *inputs = NEAR_MISSES[name]()
-    assert name not in lowered(model.half(), *inputs).assemblies[0].rewrites
+    assert name not in lowered(model.half(), *inputs).executables[0].program.rewrites
 
 
 @pytest.mark.parametrize("name", ["taps_as_channels", "padded_channels", "product_per_tap"])
@@ -178,10 +182,14 @@ def test_a_nan_reaches_no_further(name):
 
 def test_rewrites_follow_the_precision_and_spare_what_stays_in_pytorch():
     model, x = nn.Conv2d(3, 8, 4, 4), torch.randn(1, 3, 8, 8)
-    assert lowered(model, x).assemblies[0].rewrites == []
-    assert lowered(model, x, precision="bf16").assemblies[0].rewrites == ["patches_as_product"]
+    assert lowered(model, x).executables[0].program.rewrites == []
+    assert lowered(model, x, precision="bf16").executables[0].program.rewrites == [
+        "patches_as_product"
+    ]
     for op in ("aten.conv2d", "aten.linear"):
-        assert not lowered(model, x, precision="fp16", torch_ops={op}).assemblies[0].rewrites
+        assert (
+            not lowered(model, x, precision="fp16", torch_ops={op}).executables[0].program.rewrites
+        )
 
 
 @pytest.mark.parametrize("kind", gelu.POLYNOMIALS)

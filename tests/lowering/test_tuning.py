@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 import poros_py as poros
-from poros_py.assembly.tuning import tuned
 from poros_py.compiler import Compilation
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.options import Options
 from poros_py.testing import assert_matches
+from poros_py.tuning import tuned
 
 X = torch.randn(1, 3, 8, 8).half()
 
@@ -25,11 +25,12 @@ def network():
     ],
 )
 def test_a_rewrite_goes_only_if_that_is_clearly_faster(costs, kept):
-    options = Options(None, True, frozenset(), torch.device("cpu"))
-    compilation = Compilation(CompileInputs.of(network(), (X,), None), options)
-    (assembler,), (assembly,) = compilation.assemblers, compilation.assemblies
-    best = tuned(assembler, assembly, lambda each: 1 + sum(map(costs.get, each.rewrites)))
-    assert best.rewrites == kept
+    options = Options.of(executor="simulator")
+    compilation = Compilation.of(CompileInputs.of(network(), (X,), None), options)
+    (nodes,), (first,) = compilation.captured.nodes, compilation.executables
+    search = tuned(nodes, first, options, lambda x: 1 + sum(map(costs.get, x.program.rewrites)))
+    compilation._settle("tune", [search])
+    assert compilation.executables[0].program.rewrites == kept
 
 
 def test_the_simulator_is_never_timed():

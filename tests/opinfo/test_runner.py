@@ -65,6 +65,6 @@ def test_an_error_is_not_blamed_on_pytorch_where_it_exports(dynamic, monkeypatch
     def refuse(*_):
         raise poros.PorosError("no")
 
-    monkeypatch.setattr("poros_py.testing.opinfo.running.Compilation", refuse)
+    monkeypatch.setattr("poros_py.testing.opinfo.running.Compilation.of", refuse)
     with pytest.raises(AssertionError, match="add: raises"):
         check_opinfo("add", dynamic=dynamic, samples=2)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import poros_py as poros
-from poros_py.runtime import engine, keys
-from poros_py.runtime.cache import DiskCache
+from poros_py.builder import keys
+from poros_py.builder.cache import DiskCache
 from poros_py.testing import assert_matches
 
 X = torch.arange(-4.0, 4).reshape(2, 4)
@@ -21,16 +21,14 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def builds(folder, monkeypatch):
+def builds(folder, built):
     """Compiles without verification, checks the result, and says whether a plan was built."""
-    real, calls = engine.build_plan, []
-    monkeypatch.setattr(engine, "build_plan", lambda *args: calls.append(1) or real(*args))
 
     def compile(model, spec=X, expected=None, **options):
-        calls.clear()
+        built.clear()
         result = poros.compile(model, (spec,), verify=False, **options)(X)
         assert_matches(result, model(X).detach() if expected is None else expected, max_error=2e-3)
-        return bool(calls)
+        return bool(built)
 
     return compile
 

@@ -156,4 +156,4 @@ def test_a_context_is_renewed_after_many_changes_of_shape(pair, monkeypatch):
     compiled = poros.compile(model, (RANGE,), cuda_graphs=False)
     inputs = [torch.randn(n % 2 + 1, 4, 7, 7, device="cuda") for n in range(12)]
     assert_matches(list(map(compiled, inputs)), list(map(model, inputs)))
-    assert compiled._build.engines[0].gpu._general.changes_of_shape <= 3
+    assert compiled._engines[0].gpu._general.changes_of_shape <= 3

@@ -21,7 +21,7 @@ def rows(count):
 
 
 def engines(compiled):
-    return [engine.gpu for engine in compiled._build.engines]
+    return [engine.gpu for engine in compiled._engines]
 
 
 def recorded(compiled):

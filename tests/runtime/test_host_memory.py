@@ -45,7 +45,7 @@ def _cache(tmp_path, monkeypatch):
 
 
 def kernels_of(compiled):
-    (engine,) = compiled._build.engines
+    (engine,) = compiled._engines
     return engine.gpu._loaded.contexts.cache
 
 

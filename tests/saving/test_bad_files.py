@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import poros_py as poros
-from poros_py.runtime.cache import DiskCache
+from poros_py.builder.cache import DiskCache
 from poros_py.saving import container
 
 KEY = "0" * 64
@@ -111,9 +111,9 @@ def test_a_value_of_no_known_kind_is_refused(path, argument):
 
 def test_other_files_are_named_for_what_they_are(path, compiled, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(container, "VERSION", 2)
+        patch.setattr(container, "VERSION", 3)
         compiled.save(path)
-    with pytest.raises(poros.PorosError, match=r"format version 2.*upgrade"):
+    with pytest.raises(poros.PorosError, match=r"format version 3.*upgrade"):
         poros.load(path)
     torch.jit.script(torch.nn.ReLU()).save(path)
     with pytest.raises(poros.PorosError, match="by Baidu's Poros"):
@@ -145,7 +145,7 @@ def test_a_full_disk_loses_nothing(path, compiled, little_room, monkeypatch):
     cache.put(KEY, b"old")
     with pytest.raises(poros.PorosError, match="what was there is unchanged"):
         little_room(lambda: compiled.save(path))
-    monkeypatch.setattr("poros_py.runtime.cache.log.disabled", True)
+    monkeypatch.setattr("poros_py.builder.cache.log.disabled", True)
     little_room(lambda: cache.put(KEY, bytes(5000)))
     assert (path.read_bytes(), cache.get(KEY)) == (before, b"old")
     assert not list(path.parent.rglob("*.part"))

@@ -13,11 +13,10 @@ import torch
 from torch import nn
 
 import poros_py as poros
-from poros_py.assembly.assembler import Assembler
+from poros_py.builder import keys
 from poros_py.graph.pytrees import outline_of, tree_of
 from poros_py.graph.torch_private import pytree
 from poros_py.network import registry
-from poros_py.runtime import engine, keys
 from poros_py.testing import assert_matches
 from tests.saving.sources import Result, Version1
 
@@ -48,14 +47,14 @@ def test_a_version_1_file_opens_whole(path):
     loaded.load_weights({"linear.bias": torch.zeros(4)})
 
 
-def test_a_loaded_model_goes_on_where_it_was_saved(path, monkeypatch, caplog):
+def test_a_loaded_model_goes_on_where_it_was_saved(path, built, caplog):
     model = Version1()
     compiled = poros.compile(model, ({"x": ROWS},), kwargs={"scale": 2})
     assert_behaves_as(compiled, model)
     compiled.save(path)
-    monkeypatch.setattr(engine, "build_plan", None)
+    built.clear()
     loaded = poros.load(path)
-    assert "rebuilt" not in caplog.text
+    assert "rebuilt" not in caplog.text and not built
     assert loaded.report == compiled.report
     assert type(loaded({"x": torch.ones(2, 4)}, scale=2)) is Result
     model.calls += 1
@@ -159,12 +158,12 @@ def test_a_converter_that_has_gone_wrong_since_is_caught(path, scratch_registry)
 
 
 @pytest.mark.poros_gpu
-def test_a_file_from_the_simulator_runs_on_the_gpu(path, monkeypatch):
+def test_a_file_from_the_simulator_runs_on_the_gpu(path, built):
     model, x = nn.Linear(4, 4).requires_grad_(False), torch.randn(2, 4)
     poros.compile(model, (ROWS,), executor="simulator").save(path)
-    monkeypatch.setattr(engine, "build_plan", None)
+    built.clear()
     loaded = poros.load(path, device=0)
-    assert loaded.report.executor == "gpu"
+    assert loaded.report.executor == "gpu" and not built
     assert_matches(loaded(x.cuda()), model(x))
 
 
@@ -188,7 +187,7 @@ def test_one_engine_is_loaded_without_lowering_unless_a_converter_is_new(path, m
     compiled, (x, y) = poros.compile(model, (ROWS, ROWS)), torch.randn(2, 5, 4)
     compiled.save(path)
     with monkeypatch.context() as patch:
-        patch.delattr(Assembler, "assemble")
+        patch.delattr("poros_py.compiler.lower")
         poros.load(path).save(path)
         loaded = poros.load(path)
     assert loaded.report == compiled.report

@@ -3,8 +3,13 @@
 import pytest
 import torch
 
+from poros_py import replay
+from poros_py.builder.jobs import job_of
+from poros_py.builder.keys import Settings
 from poros_py.errors import first_line
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
+from poros_py.network.reading import read_inputs, read_layers, read_outputs
+from poros_py.network.records import NetworkRecord
 from poros_py.simulator import Simulation
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -83,10 +88,25 @@ class Rig:
         simulated = dict(zip(self._expected, self.simulate(), strict=True))
         expected = {name: value for name, (value, _) in self._expected.items()}
         self._compare("simulator", simulated, "expectation", expected)
+        self._check_replay()
         if build:
             plan = self._build()
             if torch.cuda.is_available():
                 self._compare("engine", self._execute(plan), "simulator", simulated)
+
+    def _check_replay(self):
+        """The builder's worker must get the same network from its records."""
+
+        def job(network):
+            layers = read_layers(network, self.side_table, with_types=False)
+            record = NetworkRecord(read_inputs(network), layers, read_outputs(network), {}, False)
+            return job_of(record, Settings(), lambda weight: weight)
+
+        first = job(self.network)
+        if replay.can_replay(self.inputs, read_layers(self.network, self.side_table, False)):
+            again = replay.network_of(trt, self.builder, first, lambda held: held[2].data_ptr())
+            for ours, theirs in zip(job(again)["layers"], first["layers"], strict=True):
+                assert repr(ours) == repr(theirs)
 
     def _build(self):
         LOGGER.take_errors()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from poros_py.simulator.records import Layer
+from poros_py.network.records import Layer
 
 _Function = TypeVar("_Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 _NARROW = (torch.float16, torch.bfloat16)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from poros_py.network.records import Layer
 from poros_py.simulator.layers.common import Fault, along, evaluates, pad, tf32
-from poros_py.simulator.records import Layer
 
 _Amounts = list[int]
 

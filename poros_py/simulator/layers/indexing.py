@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from poros_py.network.records import DYNAMIC, Layer
 from poros_py.simulator.layers.common import Fault, along, evaluates
-from poros_py.simulator.records import DYNAMIC, Layer
 
 
 @evaluates("GATHER")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from poros_py.network.records import Layer
 from poros_py.simulator.layers.common import Fault, evaluates, tf32
-from poros_py.simulator.records import Layer
 
 
 @evaluates("MATRIX_MULTIPLY", in_float32=True)

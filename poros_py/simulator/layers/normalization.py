@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from poros_py.network.records import Layer
 from poros_py.simulator.layers.common import axes_of, evaluates, pad
-from poros_py.simulator.records import Layer
 
 
 @evaluates("SOFTMAX", in_float32=True)

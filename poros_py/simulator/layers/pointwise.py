@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from poros_py.network.records import Layer
 from poros_py.simulator.layers.common import Fault, along, evaluates
-from poros_py.simulator.records import Layer
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "RELU": lambda x, alpha, beta: x.relu(),

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from poros_py.network.records import Layer
 from poros_py.simulator.layers.common import Fault, axes_of, evaluates, setting
-from poros_py.simulator.records import Layer
 
 _MAX_TOP_K = 3840
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from poros_py.network.records import Layer
 from poros_py.simulator.layers.common import Fault, along, evaluates, setting
-from poros_py.simulator.records import Layer
 
 _GRID_INTERPOLATIONS = {"NEAREST": "nearest", "LINEAR": "bilinear", "CUBIC": "bicubic"}
 _GRID_BORDERS = {"FILL": "zeros", "CLAMP": "border", "REFLECT": "reflection"}

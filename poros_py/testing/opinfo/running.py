@@ -15,7 +15,7 @@ from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import Input, example_of
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import HALF_DTYPES, dtype_name
-from poros_py.options import Options, executor_device
+from poros_py.options import Options
 from poros_py.testing.checking import CheckFailed, beside_the_simulator
 from poros_py.testing.opinfo.cases import Case, cases_of, find_entry
 from poros_py.verification.comparison import Tolerance, mismatches
@@ -79,7 +79,7 @@ def check_opinfo(
 
 
 def suite_options() -> Options:
-    return Options(None, True, frozenset(), executor_device("auto", torch.device("cpu")), True)
+    return Options.of(keep_simulations=True)
 
 
 def run_entry(entry: Any, dtype: torch.dtype, dynamic: bool, samples: int | None) -> Outcome:
@@ -136,7 +136,7 @@ def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verd
     inputs = tuple(case.dynamic_input() if dynamic else case.tensors for case in cases)
     try:
         request = CompileInputs.of(samples, inputs, None)
-        compilation = Compilation(request, options)
+        compilation = Compilation.of(request, options)
         differences = list(_differences(compilation))
     except CheckFailed as error:
         return Verdict.WRONG, [f"{label}: {error}"]
@@ -150,23 +150,27 @@ def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verd
         return verdict, [f"{label}: {type(error).__name__}: {first_line(error)}"]
     if differences:
         return Verdict.WRONG, [f"{label}: {each}" for each in differences]
-    if fallbacks := [each for assembly in compilation.assemblies for each in assembly.fallbacks]:
+    if fallbacks := [each for x in compilation.executables for each in x.program.fallbacks]:
         return Verdict.FALLS_BACK, [f"{each.op}: {each.reason}" for each in fallbacks]
-    has_engine = any(assembly.engines for assembly in compilation.assemblies)
+    has_engine = any(each.engines for each in compilation.executables)
     return Verdict.CONVERTS if has_engine else Verdict.CONSTANT, []
 
 
 def _differences(compilation: Compilation) -> Iterator[str]:
     """Verification is off, since it would fix what the suite is there to find."""
-    for assembler, assembly in zip(compilation.assemblers, compilation.assemblies, strict=True):
-        for trial in trials_for(compilation.request, assembler.variant):
+    given = compilation.given
+    assert given is not None
+    for variant, executable in zip(
+        compilation.captured.variants, compilation.executables, strict=True
+    ):
+        for trial in trials_for(given, variant):
             coarsest = max(
                 (_tolerance(x) for x in pytree.tree_leaves(trial.expected)),
                 key=_width,
                 default=Tolerance(),
             )
             with beside_the_simulator(compilation, coarsest):
-                actual = trial.actual(assembly.route, ())
+                actual = trial.actual(executable, ())
             if found := list(mismatches(actual, trial.expected, ANY_VALUES)):
                 yield from found
             elif not trial.is_random:
@@ -174,7 +178,7 @@ def _differences(compilation: Compilation) -> Iterator[str]:
                 for index, (ours, theirs) in enumerate(pairs):
                     found = list(mismatches(ours, theirs, _tolerance(theirs)))
                     if found and isinstance(theirs, torch.Tensor):
-                        exact = _second_opinion(compilation.request, trial.inputs)[index]
+                        exact = _second_opinion(given, trial.inputs)[index]
                         exact = exact.to(theirs.dtype)
                         found = list(mismatches(ours, exact, _tolerance(exact))) and found
                     yield from found

@@ -1,4 +1,4 @@
-"""A recipe with other values for its named weights."""
+"""A captured model with other values for its named weights."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from poros_py.assembly.recipe import Recipe
+from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError
 from poros_py.graph.types import TensorType, all_nodes, copy_graph
 
 
 def with_weights(
-    recipe: Recipe, weights: Mapping[str, Any], states: Mapping[int, torch.Tensor]
-) -> Recipe:
-    """`states` has the present values of the buffers that the model writes to."""
-    graphs = [copy_graph(variant.graph) for variant in recipe.variants]
+    captured: CapturedModel, weights: Mapping[str, Any], states: Mapping[int, torch.Tensor]
+) -> CapturedModel:
+    """A copy with the new values. `states` has the present values of what the model writes to."""
+    graphs = [copy_graph(variant.graph) for variant in captured.variants]
     nodes = [node for graph in graphs for node in all_nodes(graph) if node.op == "get_attr"]
     _refuse_unknown(
-        weights, {name for node in nodes for name in node.meta.get("names", ())}, recipe
+        weights, {name for node in nodes for name in node.meta.get("names", ())}, captured
     )
     replacements: dict[int, torch.Tensor] = {}
     for node in nodes:
@@ -32,18 +32,18 @@ def with_weights(
         node.meta[kind] = replacements[id(old)]
     variants = [
         dataclasses.replace(variant, graph=graph)
-        for variant, graph in zip(recipe.variants, graphs, strict=True)
+        for variant, graph in zip(captured.variants, graphs, strict=True)
     ]
-    verified = None if recipe.verified is None else frozenset[str]()
-    return dataclasses.replace(recipe, variants=variants, verified=verified, agreement=[])
+    verified = None if captured.verified is None else frozenset[str]()
+    return dataclasses.replace(captured, variants=variants, verified=verified, agreement=[])
 
 
-def _refuse_unknown(weights: Any, used: set[str], recipe: Recipe) -> None:
+def _refuse_unknown(weights: Any, used: set[str], captured: CapturedModel) -> None:
     if not isinstance(weights, Mapping):
         raise PorosError(f"the weights are a {type(weights).__name__}; give a state dict")
-    if unknown := [name for name in weights if name not in used | recipe.unused_weights]:
+    if unknown := [name for name in weights if name not in used | captured.unused_weights]:
         fix = f"use its own names, such as {min(used)!r}" if used else "compile it again"
-        raise PorosError(f"{recipe.name} has no weights named {unknown[:5]}; {fix}")
+        raise PorosError(f"{captured.name} has no weights named {unknown[:5]}; {fix}")
 
 
 def _checked(given: Mapping[str, Any], expected: TensorType) -> torch.Tensor:

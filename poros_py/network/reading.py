@@ -1,5 +1,6 @@
 """Reads an `INetworkDefinition` back into records that hold no TensorRT object."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,11 @@ import numpy as np
 import torch
 
 from poros_py.errors import PorosError
+from poros_py.graph.symbols import corner, evaluate
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, trt
-from poros_py.simulator.layers import EVALUATORS
-from poros_py.simulator.records import Input, Layer, Shape
+from poros_py.network.network import Network
+from poros_py.network.records import Input, Layer, NetworkRecord, Shape
+from poros_py.replay import can_replay, plain
 
 _PADDING = "stride_nd pre_padding post_padding padding_mode"
 _CONVOLUTION = f"num_output_maps kernel_size_nd dilation_nd num_groups {_PADDING}"
@@ -63,7 +66,7 @@ _PARAMETERS = {
     ),
     "SLICE": ("ISliceLayer", "mode start shape stride axes"),
     "SOFTMAX": ("ISoftMaxLayer", "axes"),
-    "TOPK": ("ITopKLayer", "op k axes"),
+    "TOPK": ("ITopKLayer", "op k axes indices_type"),
     "TRIP_LIMIT": ("ITripLimitLayer", "loop kind"),
     "UNARY": ("IUnaryLayer", "op"),
 }
@@ -83,20 +86,53 @@ _WEIGHTS = {
 }
 
 
-def can_read(kind: str) -> bool:
-    """Whether every setting of this type of layer is read."""
-    return kind in _PARAMETERS or kind in EVALUATORS
+def record_of(net: Network, with_types: bool) -> NetworkRecord:
+    """A finished network as records. The simulator needs them `with_types`."""
+    layers, why_not_simulated = None, ""
+    for typed in dict.fromkeys([with_types, False]):
+        try:
+            layers = read_layers(net.raw, net.weights, typed)
+            break
+        except PorosError as error:
+            why_not_simulated = why_not_simulated or str(error)
+    opt = corner(net.ranges, "opt")
+    profile = {
+        x.raw.name: (
+            [size.min for size in x.shape],
+            [evaluate(size.expr, opt) for size in x.shape],
+            [size.max for size in x.shape],
+        )
+        for x in net.inputs
+    }
+    is_replayable = layers is not None and can_replay(profile, layers)
+    return NetworkRecord(
+        read_inputs(net.raw),
+        layers or [],
+        read_outputs(net.raw),
+        profile,
+        net.exact_float32,
+        layers is not None,
+        why_not_simulated,
+        None if is_replayable else net,
+    )
 
 
 def read_inputs(network: Any) -> list[Input]:
     tensors = map(network.get_input, range(network.num_inputs))
-    return [Input(tensor.name, _shape(tensor), _dtype(tensor)) for tensor in tensors]
+    return [
+        Input(x.name, _shape(x), _dtype(x), tuple(map(x.get_dimension_name, range(len(x.shape)))))
+        for x in tensors
+    ]
+
+
+def read_outputs(network: Any) -> tuple[str, ...]:
+    return tuple(network.get_output(index).name for index in range(network.num_outputs))
 
 
 def read_layers(
     network: Any, weights: Mapping[int, torch.Tensor], with_types: bool = True
 ) -> list[Layer]:
-    """Shapes and dtypes follow from the rest, and are slow to ask for."""
+    """Every layer. Shapes and dtypes are optional: they follow from the rest, and are slow."""
     return [
         _read_layer(network.get_layer(index), weights.get(index), with_types)
         for index in range(network.num_layers)
@@ -124,29 +160,30 @@ def _read_layer(layer: Any, constant: torch.Tensor | None, with_types: bool) -> 
 
 
 def _read_parameters(layer: Any, kind: str, inputs: list[Any]) -> dict[str, Any]:
-    if kind not in _PARAMETERS:
-        return {}
-    class_name, attributes = _PARAMETERS[kind]
+    class_name, attributes = _PARAMETERS.get(kind) or _settings_of_unlisted(kind)
     layer.__class__ = getattr(trt, class_name)  # The binding's way to downcast.
     owner = layer.attention if kind == "ATTENTION_INPUT" else layer
     filled = {slot for slot, tensor in enumerate(inputs) if tensor is not None}
     overridden_by = _OVERRIDDEN_BY.get(kind, {})
-    return {
-        name: _plain(getattr(owner, name))
+    found = {
+        name: plain(getattr(owner, name))
         for name in attributes.split()
         if hasattr(type(owner), name) and overridden_by.get(name) not in filled
     }
+    if found.get("indices_type") == "INT32":
+        del found["indices_type"]  # The default, which the keys in saved files leave out.
+    return found
 
 
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, int | float | str):
-        return value
-    if hasattr(value, "name"):  # An enum member, a loop or a conditional.
-        return value.name
-    try:
-        return tuple(value)
-    except ValueError:  # Before 1.6, unset dimensions have a negative length.
-        return None
+@functools.cache
+def _settings_of_unlisted(kind: str) -> tuple[str, str]:
+    """The binding's class for a type of layer, and every attribute of it that can be set."""
+    wanted = f"I{kind.replace('_', '')}LAYER"
+    name = next((each for each in dir(trt) if each.upper() == wanted), None)
+    if name is None or kind.startswith(("PLUGIN", "DIST_")):
+        raise PorosError(f"the settings of a {kind} layer cannot be read back")
+    members = vars(getattr(trt, name)).items()
+    return name, " ".join(key for key, each in members if getattr(each, "fset", None))
 
 
 def _read_weights(layer: Any, kind: str) -> dict[str, torch.Tensor]:

@@ -5,19 +5,29 @@ options and the converters, so no change to any of those can be missed.
 """
 
 import hashlib
+import os
 import platform
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from poros_py.errors import PorosError
 from poros_py.network.binding import IS_RTX, trt
-from poros_py.network.network import Network
-from poros_py.network.plan import Settings, profile_of
-from poros_py.simulator.reading import can_read, read_layers
+from poros_py.network.records import NetworkRecord
 
 _HASHING_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The builder's settings. Their `repr` is part of the keys that saved files hold."""
+
+    workspace_bytes: int | None = None
+    describes_layers: bool = False
+    version: int = 1
+    """Of `replay.config_of`."""
 
 
 class Keys(NamedTuple):
@@ -25,26 +35,26 @@ class Keys(NamedTuple):
     kernels: str
     """Leaves out the weights' values, so that new weights need no new kernels."""
 
+    @property
+    def verdict(self) -> str:
+        """Of the reason that there is no plan."""
+        return _digest(self.kernels, "verdict")
 
-def keys_of(net: Network, settings: Settings, device: torch.device) -> Keys | None:
-    """None if a layer has settings that cannot be read back, as a plugin has."""
-    try:
-        layers = read_layers(net.raw, net.weights, with_types=False)
-    except PorosError:
-        return None
-    if not all(can_read(layer.type) for layer in layers):
-        return None
+
+def keys_of(network: NetworkRecord, settings: Settings, device: torch.device) -> Keys:
+    """A network whose settings cannot all be read gets keys that are never met again."""
+    layers = network.layers
     weights = [weight for layer in layers for weight in layer.weights.values()]
     structure = _digest(
-        (*_tensorrt(), settings),
-        (net.exact_float32, [x.dtype for x in net.inputs], profile_of(net)),
-        [_dimension_names(x.raw, x.ndim) for x in net.inputs],
+        (*_tensorrt(), settings if network.is_complete else uuid.uuid4()),
+        (network.exact_float32, [x.dtype for x in network.inputs], network.profile),
+        [list(x.dimension_names) for x in network.inputs],
         [(x.name, x.type, x.parameters, x.inputs, x.outputs, list(x.weights)) for x in layers],
         [(weight.dtype, weight.shape) for weight in weights],
     )
     gpu = _gpu(device)
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        values = list(pool.map(_contents, weights))
+        values = list(pool.map(lambda each: hashlib.sha256(bytes_of(each)).digest(), weights))
     # An RTX plan serves every GPU; its kernels are compiled where it is loaded.
     return Keys(_digest(structure, values, None if IS_RTX else gpu), _digest(structure, gpu))
 
@@ -54,7 +64,9 @@ def machine_key(device: torch.device, *more: Any) -> str:
 
 
 def _tensorrt() -> tuple[str, ...]:
-    return trt.__name__, trt.__version__, platform.system(), platform.machine()
+    override = os.environ.get("NVIDIA_TF32_OVERRIDE")  # TensorRT writes it into the plan.
+    names = trt.__name__, trt.__version__, platform.system(), platform.machine()
+    return names if override is None else (*names, override)
 
 
 def _gpu(device: torch.device) -> Any:
@@ -63,12 +75,8 @@ def _gpu(device: torch.device) -> Any:
     return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
 
 
-def _dimension_names(raw: Any, rank: int) -> list[str | None]:
-    return [raw.get_dimension_name(axis) for axis in range(rank)]
-
-
-def _contents(weight: torch.Tensor) -> bytes:
-    return hashlib.sha256(weight.reshape(-1).view(torch.uint8).numpy().data).digest()
+def bytes_of(weight: torch.Tensor) -> memoryview:
+    return weight.detach().reshape(-1).view(torch.uint8).numpy().data
 
 
 def _digest(*parts: Any) -> str:

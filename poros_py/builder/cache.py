@@ -8,21 +8,18 @@ import hashlib
 import logging
 import os
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
-from poros_py.errors import PorosError
+from poros_py.builder.limits import whole_number
 from poros_py.files import replacing
 
 FOLDER_VARIABLE = "POROS_CACHE_DIR"
 LIMIT_VARIABLE = "POROS_CACHE_MB"
 DEFAULT_LIMIT_MB = 10_000
 _ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
-_DRAFT = re.compile(r"\.[0-9a-f]{32}\.part")
-_ABANDONED_SECONDS = 3600
 _CHECKSUM_BYTES = 32
 
 log = logging.getLogger("poros_py")
@@ -36,18 +33,16 @@ class DiskCache:
 
     @staticmethod
     def configured() -> "DiskCache | None":
-        """None if the limit is 0."""
-        megabytes = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT_MB)
-        if not megabytes.isdecimal():
-            raise PorosError(f"{LIMIT_VARIABLE} is {megabytes!r}; give a whole number of megabytes")
+        """The cache that the environment asks for, or None if its limit is 0."""
+        megabytes = whole_number(LIMIT_VARIABLE, "megabytes")
         folder = (
             os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_path("poros_py") / "engines"
         )
-        limit = int(megabytes) * 10**6
+        limit = (DEFAULT_LIMIT_MB if megabytes is None else megabytes) * 10**6
         return DiskCache(Path(folder).expanduser().absolute(), limit) if limit else None
 
     def get(self, key: str) -> bytes | None:
-        """None for an entry that is missing or damaged."""
+        """The entry, or None if it is missing or damaged."""
         try:
             with self._path(key).open("rb") as file:
                 checksum, data = file.read(_CHECKSUM_BYTES), file.read()
@@ -79,11 +74,6 @@ class DiskCache:
                 status = path.stat()
                 if _ENTRY.fullmatch(path.name):
                     entries.append((status.st_mtime_ns, status.st_size, path))
-                elif (
-                    _DRAFT.fullmatch(path.name)
-                    and status.st_mtime < time.time() - _ABANDONED_SECONDS
-                ):
-                    path.unlink()
         total = 0
         for _, size, path in sorted(entries, reverse=True):
             total += size

@@ -42,6 +42,24 @@ class Input:
     name: str
     shape: Shape
     dtype: torch.dtype
+    dimension_names: tuple[str | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkRecord:
+    """A whole network, from which the builder makes a plan and the simulator its results."""
+
+    inputs: list[Input]
+    layers: list[Layer]
+    outputs: tuple[str, ...]
+    profile: dict[str, tuple[list[int], list[int], list[int]]]
+    """The min, opt and max shape of each input."""
+    exact_float32: bool
+    is_complete: bool = True
+    """Whether every setting was read. Those of a plugin cannot be."""
+    why_not_simulated: str = ""
+    native: Any = None
+    """The `Network` itself, only where a worker cannot make it again from the records."""
 
 
 def mismatch(value: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> str | None:

@@ -1,0 +1,74 @@
+"""`poros.compile`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from poros_py import progress
+from poros_py.compiled import CompiledModel
+from poros_py.compiler import Compilation
+from poros_py.frontends.compile_inputs import CompileInputs
+from poros_py.options import Options
+from poros_py.runtime.heap import trim_heap
+from poros_py.verification.verifier import TOLERANCES
+
+
+def compile(
+    model: Any,
+    inputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    fallback: bool = True,
+    torch_ops: Iterable[Any] = (),
+    executor: str = "auto",
+    verify: bool = True,
+    device: torch.device | str | int | None = None,
+    tune: bool = False,
+    cuda_graphs: bool = True,
+    cache: bool = True,
+    checks: bool = False,
+    repro_dir: str | os.PathLike[str] | None = None,
+) -> CompiledModel:
+    """Compiles a model to TensorRT. The result is called as the model is, which is left unchanged.
+
+    Args:
+        model: An `nn.Module`, a function, an `ExportedProgram`, a scripted or traced module,
+            TorchScript IR text, a Paddle layer, or the path of a saved model.
+        inputs: A tuple of example arguments, where a `poros.Input` stands for a tensor whose shape
+            varies. It may be left out where the model's file holds examples or fixed shapes.
+        kwargs: Example keyword arguments.
+        precision: None for the model's own dtypes, or "fp32", "tf32", "fp16" or "bf16".
+        fallback: Whether PyTorch may run what does not convert; if not, that is an error.
+        torch_ops: Ops to keep in PyTorch.
+        executor: "gpu", "simulator", or "auto" for the GPU where there is one.
+        verify: Whether to compare with the source at the min, opt and max shapes.
+        device: The GPU to run on. The default is the model's or its inputs', else the current one.
+        tune: Whether to time the model without each rewrite for speed, and keep the fastest.
+        cuda_graphs: Whether engines replay CUDA graphs.
+        cache: Whether plans and kernels are kept on disk for the next time.
+        checks: Whether a call raises for a value that PyTorch refuses, such as an index out of
+            range. It then waits for the GPU.
+        repro_dir: A folder for a standalone script of each network that TensorRT fails on.
+    """
+    with progress.shown():
+        given = CompileInputs.of(model, inputs, kwargs)
+        options = Options.of(
+            given.nearest_gpu,
+            precision=precision,
+            fallback=fallback,
+            torch_ops=torch_ops,
+            executor=executor,
+            device=device,
+            tune=tune,
+            cuda_graphs=cuda_graphs,
+            cache=cache,
+            checks=checks,
+            repro_dir=repro_dir,
+        )
+        tolerances = TOLERANCES if verify else None
+        compiled = CompiledModel(Compilation.of(given, options).finish(tolerances))
+    trim_heap()
+    return compiled

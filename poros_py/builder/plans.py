@@ -1,0 +1,138 @@
+"""Finds or builds the plan of each network."""
+
+import json
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from poros_py import replay
+from poros_py.builder import workers
+from poros_py.builder.cache import DiskCache
+from poros_py.builder.jobs import job_of, release_pages
+from poros_py.builder.keys import Keys, Settings, keys_of
+from poros_py.builder.limits import Limits, weight_bytes, worker_count
+from poros_py.builder.workers import Verdict
+from poros_py.network.binding import LOGGER, trt
+from poros_py.network.definition import builder
+from poros_py.network.records import NetworkRecord
+from poros_py.options import Options
+from poros_py.program import Failure, Plan, Program, Stall
+from poros_py.progress import say
+
+
+def start_builder(options: Options) -> None:
+    """Starts a worker ahead of the first build. Raises if TensorRT cannot start."""
+    builder()
+    if worker_count(0):
+        workers.start_worker(options.device)
+
+
+class Builder:
+    """Makes plans. `known` holds plans and kernels by their keys, as a saved file does."""
+
+    def __init__(self, options: Options, known: Mapping[str, Any]) -> None:
+        self.settings = Settings(options.workspace_bytes, options.describes_layers)
+        self._device = options.device
+        self._cache = DiskCache.configured() if options.cache else None
+        self._known = dict(known)
+        self._new: set[str] = set()
+        self._stale: set[str] = set()
+        self._verdicts: dict[str, Verdict] = {}
+
+    def build(self, programs: Sequence[Program]) -> list[list[Plan | Failure]]:
+        """What came of each program's engines. Those not yet known are built side by side."""
+        networks = [network for program in programs for network in program.networks]
+        keys = {network: keys_of(network, self.settings, self._device) for network in networks}
+        missing = {keys[each].plan: each for each in networks if self._is_missing(each, keys[each])}
+        todo = list(missing.values())
+        if todo:
+            say(f"Building {len(todo)} engines" if todo[1:] else "Building an engine")
+        with closing(self._built(todo)) as results:
+            for done, (index, result) in enumerate(results, start=1):
+                self._keep(keys[todo[index]], result)
+                if done < len(todo):
+                    say(f"Built {done} of {len(todo)} engines")
+        return [
+            [
+                self.plan(keys[network]) or self._failure(spec.keys, network, keys[network])
+                for spec, network in zip(program.engines, program.networks, strict=True)
+            ]
+            for program in programs
+        ]
+
+    def plan(self, keys: Keys) -> Plan | None:
+        """The plan that is known under these keys."""
+        if (data := self._get(keys.plan)) is None:
+            return None
+        kernels = self._get(keys.kernels) if self._device.type == "cuda" else None
+        return Plan(data, keys.plan, kernels, keys.kernels, keys.plan in self._new)
+
+    def loaded(self, plan: Plan, new_kernels: bytes) -> None:
+        """Keeps the kernels that loading the plan compiled, if it compiled any."""
+        release_pages(plan.data)
+        if new_kernels:
+            self._put(plan.kernels_key, new_kernels)
+
+    def _put(self, key: str, data: Any) -> None:
+        self._known[key] = data
+        self._stale.discard(key)
+        if self._cache:
+            self._cache.put(key, data)
+            release_pages(data)
+
+    def forget(self, plan: Plan) -> None:
+        """Has a plan that TensorRT cannot load built again."""
+        self._stale.add(plan.key)
+
+    def _get(self, key: str) -> Any:
+        if key not in self._known and self._cache and (data := self._cache.get(key)):
+            self._known[key] = data
+        return None if key in self._stale else self._known.get(key)
+
+    def _is_missing(self, network: NetworkRecord, keys: Keys) -> bool:
+        if self._get(keys.plan) is not None or keys.plan in self._verdicts:
+            return False
+        if data := self._get(keys.verdict):
+            reason, passed = json.loads(data)
+            limits = passed and Limits(*passed)
+            if not limits or all(a <= b for a, b in zip(Limits.of(network), limits, strict=True)):
+                self._verdicts[keys.plan] = Verdict(reason, limits)
+        return keys.plan not in self._verdicts
+
+    def _keep(self, keys: Keys, result: Any) -> None:
+        if isinstance(result, Verdict):
+            self._verdicts[keys.plan] = result
+            if result.is_remembered:
+                self._put(keys.verdict, json.dumps([result.reason, result.limits]).encode())
+        else:
+            self._new.add(keys.plan)
+            self._put(keys.plan, result)
+
+    def _failure(self, nodes: tuple[int, ...], network: NetworkRecord, keys: Keys) -> Failure:
+        verdict = self._verdicts[keys.plan]
+        return (Stall if verdict.limits else Failure)(nodes, verdict.reason, network)
+
+    def _built(self, networks: Sequence[NetworkRecord]) -> Generator[tuple[int, Any], None, None]:
+        count = worker_count(max(map(weight_bytes, networks), default=0))
+        away = [i for i, network in enumerate(networks) if count and network.native is None]
+        results = workers.build_in_workers(
+            [networks[i] for i in away], self.settings, self._device, count
+        )
+        with closing(results):
+            yield from ((away[position], result) for position, result in results)
+        for index in sorted(set(range(len(networks))) - set(away)):
+            yield index, build_here(networks[index], self.settings)
+
+
+def build_here(network: NetworkRecord, settings: Settings) -> bytes | Verdict:
+    """Builds in this process, with no limits."""
+    maker, job = trt.Builder(LOGGER), job_of(network, settings, lambda weight: weight.data_ptr())
+    LOGGER.take_errors()
+    try:
+        raw = network.native.raw if network.native else None
+        raw = raw or replay.network_of(trt, maker, job, lambda held: int(held[2]))
+    except replay.NotReplayed as error:
+        return workers.refusal(str(error))
+    maker = builder() if network.native else maker  # A network is built by its own builder.
+    plan = maker.build_serialized_network(raw, replay.config_of(trt, maker, job))
+    return workers.refusal(LOGGER.take_errors()) if plan is None else bytes(plan)
