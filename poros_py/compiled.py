@@ -59,13 +59,30 @@ class CompiledModel(torch.nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher(*args, **kwargs)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file that `poros.load` reads. A failed or killed write leaves the old file."""
-        with _writing(Path(path).expanduser()) as file:
-            self._write(file)
+    def reset_state(self) -> None:
+        """Puts what the model keeps between calls back to what it was when it was compiled."""
+        _assign(self._states, {id(first): first for first in self._captured.states})
+
+    def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
+        """Writes one file that `poros.load` reads, to a path or to an open binary file.
+
+        At a path, a failed or killed write leaves the old file.
+        """
+        if isinstance(path, str | os.PathLike):
+            with _writing(Path(path).expanduser()) as file:
+                self._write(file)
+            return
+        try:
+            self._write(_binary_file(path, "write"))
+        except (OSError, ValueError) as error:
+            raise PorosError(f"the file cannot be written ({error}); open it with 'wb'") from error
 
     def export_plan(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Writes the plan of a model that is one engine, and its tensors' names to `path`.json."""
+        if not isinstance(path, str | os.PathLike):
+            raise PorosError(
+                f"export_plan writes two files; give a path, not a {type(path).__name__}"
+            )
         plan, description = sole_plan(self._captured, self._executables)
         path = Path(path).expanduser()
         with _writing(path.with_name(f"{path.name}.json")) as names, _writing(path) as file:
@@ -78,10 +95,14 @@ class CompiledModel(torch.nn.Module):
         """Takes new values for some or all of the weights, by their names in the source.
 
         The graph and the kernels are reused. Calls meanwhile, and after an error, get the old ones.
+        State goes on from where it is. State that is named gets the value, and is reset to it too.
         """
-        captured = with_weights(self._captured, weights, self._states)
+        captured = with_weights(self._captured, weights)
         with progress.shown():
-            self._adopt(Compilation(captured, known=self._artifacts()).finish(TOLERANCES))
+            compilation = Compilation(captured, known=self._artifacts()).finish(TOLERANCES)
+        _assign(compilation.states, self._states)
+        self._adopt(compilation)
+        del compilation
         trim_heap()
 
     def extra_repr(self) -> str:
@@ -93,11 +114,24 @@ class CompiledModel(torch.nn.Module):
             index: (each.program, [Keys(x.plan.key, x.plan.kernels_key) for x in each.engines])
             for index, each in enumerate(self._executables)
         }
-        write_model(file, Saved(self._captured, self._artifacts(), programs), self._states)
+        write_model(file, Saved(self._captured, self._artifacts(), programs, self._states))
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._write(file := io.BytesIO())
         return _copy, (file.getvalue(), self._captured.options.device)
+
+
+def _assign(states: Mapping[int, torch.Tensor], values: Mapping[int, torch.Tensor]) -> None:
+    """Gives each live tensor of state the value with its key, if there is one."""
+    for key in states.keys() & values.keys():
+        with torch.inference_mode(states[key].is_inference()):
+            states[key].copy_(values[key])
+
+
+def _binary_file(file: Any, method: str) -> Any:
+    if not hasattr(file, method) or isinstance(file, io.TextIOBase):
+        raise PorosError(f"path is a {type(file).__name__}; give a path, or an open binary file")
+    return file
 
 
 def _copy(data: bytes, device: torch.device) -> CompiledModel:
@@ -105,7 +139,7 @@ def _copy(data: bytes, device: torch.device) -> CompiledModel:
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | BinaryIO,
     *,
     device: torch.device | str | int | None = None,
     executor: str = "auto",
@@ -115,20 +149,27 @@ def load(
     """Reads a model that `save` wrote. The file holds plans, which are code: it must be trusted.
 
     Args:
-        path: The file.
+        path: The file's path, or an open binary file, which is read to its end.
         device: The GPU to run on. The default is the current one.
         executor: "gpu", "simulator", or "auto" for the GPU where there is one.
         verify: Whether engines that are new, or new to this GPU, are compared with the saved graph.
         cache: Whether to use the cache on disk for what the file lacks.
     """
-    path, chosen = Path(path).expanduser(), executor_device(executor, None, device)
+    chosen = executor_device(executor, None, device)
     load_entry_points()  # They may define ops.
+    name = Path(path).expanduser() if isinstance(path, str | os.PathLike) else "the open file"
     try:
-        with path.open("rb") as file:
-            saved = read_model(file, path, chosen)
-    except OSError as error:
-        raise PorosError(f"{path} cannot be read ({error.strerror}); give a saved model") from error
-    return _restored(saved, path, verify, cache)
+        if isinstance(name, Path):
+            with name.open("rb") as file:
+                saved = read_model(file, name, chosen)
+        elif data := _binary_file(path, "read").read():
+            saved = read_model(io.BytesIO(data), name, chosen)
+        else:
+            raise PorosError("the open file is at its end; call seek(0) on it first")
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise PorosError(f"{name} cannot be read ({cause}); give a saved model") from error
+    return _restored(saved, name, verify, cache)
 
 
 def _restored(saved: Saved, name: str | Path, verify: bool, cache: bool) -> CompiledModel:
@@ -144,6 +185,7 @@ def _restored(saved: Saved, name: str | Path, verify: bool, cache: bool) -> Comp
                 name,
             )
         model = CompiledModel(compilation.finish(TOLERANCES if verify else None))
+    _assign(compilation.states, saved.states)
     del compilation, plans
     trim_heap()
     return model

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from poros_py.graph.inputs import Input
-from poros_py.graph.metadata import annotate
+from poros_py.graph.metadata import annotate, state_of
 from poros_py.graph.signature import Signature
 from poros_py.graph.types import all_nodes
 from poros_py.graph.variant import Variant
@@ -40,6 +40,12 @@ class CapturedModel:
         for nodes in self.nodes:
             for key, node in enumerate(nodes):
                 annotate(node, key=key)
+
+    @property
+    def states(self) -> list[torch.Tensor]:
+        """The first value of each tensor that the model writes to."""
+        found = (state_of(node) for variant in self.variants for node in variant.graph.nodes)
+        return list(dict.fromkeys(each for each in found if each is not None))
 
     @functools.cached_property
     def nodes(self) -> list[list[Node]]:

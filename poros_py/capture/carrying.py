@@ -111,7 +111,7 @@ class Carrier:
         return torch.zeros(type.shape_at({}), dtype=type.dtype, device="cpu")
 
     def _state_in(self, traces: Iterable[Trace], live: Set[Key]) -> list[torch.Tensor]:
-        found = []
+        found: list[torch.Tensor] = []
         for trace in traces:
             found += self._kept(trace.before, live).values()
             found += self._kept(trace.after, live).values()

@@ -8,28 +8,24 @@ import torch
 
 from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError
-from poros_py.graph.types import TensorType, all_nodes, copy_graph
+from poros_py.graph.metadata import annotate, attribute_of, make_state, names_of, state_of
+from poros_py.graph.types import TensorType, all_nodes, copy_graph, type_of
 
 
-def with_weights(
-    captured: CapturedModel, weights: Mapping[str, Any], states: Mapping[int, torch.Tensor]
-) -> CapturedModel:
-    """A copy with the new values. `states` has the present values of what the model writes to."""
+def with_weights(captured: CapturedModel, weights: Mapping[str, Any]) -> CapturedModel:
+    """A copy with the new values. It shares the tensors that get none."""
     graphs = [copy_graph(variant.graph) for variant in captured.variants]
-    nodes = [node for graph in graphs for node in all_nodes(graph) if node.op == "get_attr"]
-    _refuse_unknown(
-        weights, {name for node in nodes for name in node.meta.get("names", ())}, captured
-    )
+    nodes = [node for graph in graphs for node in all_nodes(graph) if names_of(node)]
+    _refuse_unknown(weights, {name for node in nodes for name in names_of(node)}, captured)
     replacements: dict[int, torch.Tensor] = {}
     for node in nodes:
-        kind = "state" if "state" in node.meta else "constant"
-        if (old := node.meta.get(kind)) is None:
-            continue
-        if id(old) not in replacements:
-            given = {name: weights[name] for name in node.meta.get("names", ()) if name in weights}
-            new = _checked(given, node.meta["type"]) if given else states.get(id(old), old)
-            replacements[id(old)] = new if new is old else new.detach().to("cpu", copy=True)
-        node.meta[kind] = replacements[id(old)]
+        if given := {name: weights[name] for name in names_of(node) if name in weights}:
+            if (key := id(attribute_of(node))) not in replacements:
+                replacements[key] = _checked(given, type_of(node)).detach().to("cpu", copy=True)
+            is_state = state_of(node) is not None
+            annotate(node, constant=replacements[key])
+            if is_state:
+                make_state(node)
     variants = [
         dataclasses.replace(variant, graph=graph)
         for variant, graph in zip(captured.variants, graphs, strict=True)

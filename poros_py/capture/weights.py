@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from poros_py.errors import PorosError
 from poros_py.frontends.source import Source
 from poros_py.graph.importing import Importer
-from poros_py.graph.metadata import annotate, make_state, names_of
+from poros_py.graph.metadata import annotate, attribute_of, block_of, make_state, names_of
 from poros_py.graph.torch_private import storage_id
 from poros_py.graph.types import TensorType, add_constant, all_nodes
 from poros_py.graph.variant import Variant
@@ -78,8 +78,10 @@ class Weights:
 
     def unused(self, variants: Sequence[Variant]) -> frozenset[str]:
         """The names of the weights that share no memory with one that a graph reads."""
-        used = {name for each in variants for x in all_nodes(each.graph) for name in names_of(x)}
-        read = {storage for storage, *_ in self._copies}
+        nodes = [node for each in variants for node in all_nodes(each.graph)]
+        used = {name for node in nodes for name in names_of(node)}
+        held = {id(attribute_of(x)) for x in nodes if x.op == "get_attr" and not block_of(x)}
+        read = {memory[0] for memory, (_, copy) in self._copies.items() if id(copy) in held}
         idle = (names for (storage, *_), names in self._names.items() if storage not in read)
         return frozenset(name for names in idle for name in names) - used
 

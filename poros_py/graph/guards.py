@@ -148,7 +148,8 @@ def boundary_points(ranges: Ranges, guards: Iterable[Guard]) -> list[Sizes]:
 @functools.lru_cache(maxsize=256)
 def _roots(gap: sympy.Expr, items: tuple[Any, ...]) -> list[Sizes]:
     """Solves for each size in which `gap` is linear, with the others at their ends or at opt."""
-    ranges, value, found = dict(items), evaluator(gap), []
+    ranges, value = dict(items), evaluator(gap)
+    found: list[Sizes] = []
     if not gap.free_symbols <= ranges.keys():
         return []
     choices = [sorted({low, min(low + 1, high), opt, high}) for low, opt, high in ranges.values()]

@@ -37,16 +37,19 @@ class Saved(NamedTuple):
     """Plans and kernels by their keys."""
     programs: dict[int, SavedProgram]
     """By variant."""
+    states: Mapping[int, torch.Tensor]
+    """The present value of each tensor of state, by the `id` of its first value in the graphs."""
 
 
-def write_model(file: BinaryIO, saved: Saved, states: Mapping[int, torch.Tensor]) -> None:
-    captured, writer = saved.captured, graphs.GraphWriter(states)
+def write_model(file: BinaryIO, saved: Saved) -> None:
+    captured, writer = saved.captured, graphs.GraphWriter()
     signature, options = captured.signature, captured.options
     document = {
         "name": captured.name,
         "signature": {
             "parameters": signature.parameters,
             "positional": signature.positional,
+            "ordered": signature.is_ordered,
             "arguments": [[k, graphs.encoded_layout(v)] for k, v in signature.layouts.items()],
             "inputs": [[name, encoded(type)] for name, type in signature.inputs.items()],
             "ranges": graphs.encoded_ranges(signature.ranges),
@@ -62,6 +65,11 @@ def write_model(file: BinaryIO, saved: Saved, states: Mapping[int, torch.Tensor]
         "variants": [
             {**writer.variant(variant), **_encoded_overrides(overrides)}
             for variant, overrides in zip(captured.variants, captured.overrides, strict=True)
+        ],
+        "state": [
+            [writer.key(first), writer.key(now), first.is_complex()]
+            for first in captured.states
+            if not (now := saved.states.get(id(first), first)).cpu().equal(first)
         ],
         "conditions": captured.conditions,
         "unused_weights": sorted(captured.unused_weights),
@@ -94,7 +102,8 @@ def read_model(file: BinaryIO, name: str | Path, device: torch.device) -> Saved:
         key = lowering_key(device)
         listed = document["programs"] if key and document.get("lowering_key") == key else []
         programs = {n: decoded_program(x, captured.overrides[n], reader.tensor) for n, x in listed}
-        return Saved(captured, engines, programs)
+        states = dict(_state(reader, *each) for each in document.get("state", ()))
+        return Saved(captured, engines, programs, states)
     except UnknownOp as error:
         raise PorosError(f"{name} cannot be loaded: {error}") from None
     except _MALFORMED as error:
@@ -104,10 +113,18 @@ def read_model(file: BinaryIO, name: str | Path, device: torch.device) -> Saved:
         ) from error
 
 
+def _state(reader: graphs.GraphReader, first: str, now: str, is_complex: bool) -> tuple[int, Any]:
+    old, new = reader.tensor(first, is_complex), reader.tensor(now, is_complex)
+    if (old.dtype, old.shape) != (new.dtype, new.shape):
+        raise ValueError(f"{now} is not of the type of {first}")
+    return id(old), new
+
+
 def _captured(document: Any, reader: graphs.GraphReader, device: torch.device) -> CapturedModel:
     given, options, verified = document["signature"], document["options"], document["verified"]
     signature = Signature(given["parameters"], (), {})
     signature.positional = int(given["positional"])
+    signature.is_ordered = bool(given.get("ordered", True))  # Version 1 does not say.
     signature.layouts = {name: graphs.decoded_layout(data) for name, data in given["arguments"]}
     signature.inputs = {name: decoded(type) for name, type in given["inputs"]}
     signature.ranges = dict(graphs.decoded_ranges(given["ranges"]))

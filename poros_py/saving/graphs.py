@@ -19,11 +19,10 @@ from poros_py.saving.values import decoded, encoded
 
 
 class GraphWriter:
-    """`states` has each written buffer's present value, by the id of the graph's tensor."""
+    """Encodes graphs, and gathers their tensors."""
 
-    def __init__(self, states: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self._states = states
         self._keys: dict[int, str] = {}
 
     def variant(self, variant: Variant) -> Any:
@@ -72,13 +71,15 @@ class GraphWriter:
         """The name of the tensor in the file, to which it is added if it is new."""
         if id(value) not in self._keys:
             key = self._keys[id(value)] = f"weights/{len(self._keys)}"
-            present = self._states.get(id(value), value).resolve_conj().resolve_neg()
-            dense = present.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            plain = value.resolve_conj().resolve_neg()
+            dense = plain.to("cpu", memory_format=torch.contiguous_format, copy=True)
             self.tensors[key] = torch.view_as_real(dense) if dense.is_complex() else dense
         return self._keys[id(value)]
 
 
 class GraphReader:
+    """Decodes graphs, whose tensors are those of a file."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = tensors
         self._complex: dict[str, torch.Tensor] = {}

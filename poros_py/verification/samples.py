@@ -103,7 +103,7 @@ def _varied(
         is_text = consumers == {aten.embedding} and example.ndim
         return example.roll(1, -1) if is_text else example
     if not example.equal(example.round()):
-        return example / 2 ** (1 + position % 2)  # It keeps signs and order, and makes no ties.
+        return example / (4 if position % 2 else 2)  # It keeps signs and order, and makes no ties.
     if consumers and consumers <= _TAKE_ANY_VALUES:
         return _random(example.dtype, example.shape, generator).to(example.device)
     return example
@@ -111,7 +111,7 @@ def _varied(
 
 def _consumers(node: Node) -> set[Any]:
     """The ops that take the node's values, looking through those that only move them."""
-    found = set()
+    found: set[Any] = set()
     for user in node.users:
         op = getattr(user.target, "overloadpacket", user.target)
         found |= _consumers(user) if op in _MOVE_VALUES else {op}

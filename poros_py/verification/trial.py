@@ -34,6 +34,8 @@ from poros_py.verification.samples import (
 
 _WRITE = torch.ops.aten.copy_.default
 _FLAG = TensorType(torch.bool, ())
+_CHEAP = 8
+"""Beside a seeded shape, min is called again only if max is this many times as large."""
 _MAX_ELEMENTS_WITHOUT_CUDNN = 2**23
 """Of one sample. PyTorch's own convolution copies it once for each tap."""
 
@@ -47,10 +49,13 @@ def trials_for(request: CompileInputs, variant: Variant) -> list["Trial"]:
     trials = [Trial(request, variant, sizes) for sizes in sizes_to_try(variant)]
     if not trials or trials[0].is_random:
         return trials
-    if not trials[0].is_stateful:  # Such a trial has had other values already.
-        trials += _extra(request, variant, trials[0].sizes, trials[0], [True])
-    if (sizes := seeded_sizes(variant)) is not None:
-        trials += _extra(request, variant, sizes, trials[0], [True, False])
+    first, sizes = trials[0], seeded_sizes(variant)
+    is_cheap = math.prod(first.sizes.values()) * _CHEAP <= math.prod(trials[-1].sizes.values())
+    # A trial of a model with state has had other values already.
+    if not first.is_stateful and (sizes is None or is_cheap):
+        trials += _extra(request, variant, first.sizes, first, [True])
+    if sizes is not None:
+        trials += _extra(request, variant, sizes, first, [True, False])
     return trials
 
 
