@@ -34,7 +34,7 @@ class Refusal:
     """Whether the converter has a bug: it raised, or returned what the op does not."""
 
     def __str__(self) -> str:
-        verb = "crashed on" if self.crashed else "declined"
+        verb = "crashed on" if self.crashed else "did not convert"
         return (
             f"{self.converter} ({self.defined_at}) {verb} {self.op} at {self.source}: {self.reason}"
         )

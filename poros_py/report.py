@@ -45,6 +45,8 @@ class Agreement:
 
 @dataclass
 class Report:
+    """What a compilation made. It prints as tables, and `to_dict()` gives it as data."""
+
     model: str
     executor: str
     precision: str | None
@@ -58,7 +60,9 @@ class Report:
     cuts: list[Fallback] = field(default_factory=list)
     """The ops that start a new engine because TensorRT's builder stalled on a larger one."""
     conversions: list[Conversion] = field(default_factory=list)
+    """Each op of the engines, with the converter and any decomposition that made it."""
     refusals: list[Refusal] = field(default_factory=list)
+    """The ops that a user's converter declined or crashed on."""
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
     """By stage: capture, lower, build, load, tune and verify."""
 
@@ -79,6 +83,12 @@ class Report:
                 for number, each in enumerate(self.engines)
                 for size in [f"{each.plan_bytes / 1e6:.2f} MB"]
             ],
+        )
+        yield from _table(("In engines", "Times", "Layers", "Made by"), _makers(self.conversions))
+        refused = dict.fromkeys((x.converter, x.op, x.crashed, x.reason) for x in self.refusals)
+        yield from _table(
+            ("Your converter", "Op", "Why it was not used"),
+            [(name, op, f"{'crashed: ' * crashed}{why}") for name, op, crashed, why in refused],
         )
         for title, ops in (
             ("In PyTorch", self.fallbacks),
@@ -102,6 +112,17 @@ class Report:
         text = io.StringIO()
         Console(file=text, width=140, force_jupyter=False, color_system=None).print(self)
         return text.getvalue().rstrip()
+
+
+def _makers(conversions: list[Conversion]) -> list[tuple[str, int, int, str]]:
+    """A row for each op and each way in which it was made."""
+    layers: dict[tuple[str, str], list[int]] = {}
+    for each in conversions:
+        maker = each.converter.replace("poros_py.converters.", "built-in ")
+        if each.stands_for:
+            maker += f", for {each.stands_for} by {each.decomposition}"
+        layers.setdefault((each.op, maker), []).append(each.layers)
+    return [(op, len(counts), sum(counts), maker) for (op, maker), counts in layers.items()]
 
 
 def _count(number: int, noun: str) -> str:

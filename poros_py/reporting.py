@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from poros_py.capture.captured_model import CapturedModel
+from poros_py.observations import observe
 from poros_py.program import explained
 from poros_py.report import Report
 from poros_py.runtime.executable import Executable
@@ -29,4 +30,6 @@ def report_of(
         ]:
             ops = [key for key in sorted(reasons) if nodes[key].op == "call_function"]
             listed += [explained(nodes[key], reasons[key]) for key in ops]
+    worst = max((each.max_error for each in report.agreement), default=None)
+    observe(captured.options.device, worst)
     return report

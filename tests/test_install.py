@@ -87,4 +87,4 @@ def test_the_example_package_adds_its_converter(tmp_path, poros_device):
     tests = run(
         sys.executable, "-m", "pytest", "-p", "poros_py.testing.plugin", executor, **settings
     )
-    assert "3 passed" in tests.stdout
+    assert "4 passed" in tests.stdout

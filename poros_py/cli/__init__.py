@@ -2,7 +2,7 @@
 
 import typer
 
-from poros_py.cli import bench, check, compile, diff, doctor, inspect, ops
+from poros_py.cli import bench, check, compile, diff, doctor, inspect, new_converter, ops
 
 app = typer.Typer(
     help="Compile PyTorch and Paddle models to TensorRT, and show that the result is right.",
@@ -19,6 +19,7 @@ _COMMANDS = (
     inspect.inspect,
     diff.diff,
     ops.ops,
+    new_converter.new_converter,
     doctor.doctor,
 )
 for _command in _COMMANDS:

@@ -1,6 +1,7 @@
 """`poros bench`: latency against eager, and the time by layer."""
 
 from poros_py.cli import flags
+from poros_py.cli.check import Modules
 from poros_py.cli.terminal import import_torch, show, working
 from poros_py.errors import PorosError
 
@@ -12,6 +13,8 @@ def bench(
     torch_ops: flags.TorchOps = None,
     tune: flags.Tune = False,
     as_json: flags.Json = False,
+    checks: flags.Checks = False,
+    modules: Modules = None,
 ) -> None:
     """Time a model on the GPU against eager PyTorch, and show where the time goes."""
     with working(as_json):
@@ -20,13 +23,11 @@ def bench(
 
         if not torch.cuda.is_available():
             raise PorosError("timing needs a GPU, and PyTorch finds none; run `poros doctor`")
-        from poros_py.cli.models import compilation_of
+        from poros_py.cli.models import compilation_of, import_first
         from poros_py.inspection.profile import profile
 
         gpu = flags.Executor.gpu
-        result = profile(
-            compilation_of(
-                model, inputs, precision, gpu, False, torch_ops, tune=tune, describes_layers=True
-            )
-        )
+        import_first(modules)
+        others = {"tune": tune, "checks": checks, "describes_layers": True}
+        result = profile(compilation_of(model, inputs, precision, gpu, False, torch_ops, **others))
     show(result, as_json)

@@ -1,9 +1,12 @@
 """`poros check`: compile a model, compare it with its source, and print the report."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -15,6 +18,16 @@ from poros_py.report import Report
 if TYPE_CHECKING:
     from poros_py.compiler import Compilation
 
+Modules = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import",
+        metavar="MODULE",
+        help="A module or .py file to import first, for its custom ops or converters.",
+        show_default=False,
+    ),
+]
+
 
 def check(
     model: flags.Model,
@@ -24,19 +37,30 @@ def check(
     no_fallback: flags.NoFallback = False,
     torch_ops: flags.TorchOps = None,
     as_json: flags.Json = False,
+    checks: flags.Checks = False,
+    modules: Modules = None,
+    repro_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Write a script there for each network that TensorRT fails on."
+        ),
+    ] = None,
 ) -> None:
     """Compile a model and compare it with its source.
 
-    Exits with 1 if the results differ, even where moving an op to float32 or to PyTorch fixes that.
+    Exits with 1 if the results differ, even where moving an op to float32 or to PyTorch fixes that,
+    and if a converter of yours crashes.
     """
     with working(as_json):
         import_torch()
-        from poros_py.cli.models import compilation_of
+        from poros_py.cli.models import compilation_of, import_first
 
+        import_first(modules)
+        others = {"checks": checks, "repro_dir": repro_dir}
         verdict = _verify(
-            compilation_of(model, inputs, precision, executor, no_fallback, torch_ops)
+            compilation_of(model, inputs, precision, executor, no_fallback, torch_ops, **others)
         )
-    show(verdict, as_json, is_fine=not verdict.mismatches)
+    show(verdict, as_json, is_fine=not verdict.mismatches and not verdict.crashes)
 
 
 @dataclass(frozen=True)
@@ -45,6 +69,11 @@ class Verdict:
     """None after a mismatch that verification could not fix."""
     mismatches: list[str]
 
+    @property
+    def crashes(self) -> list[str]:
+        refusals = self.report.refusals if self.report else []
+        return list(dict.fromkeys(each.reason for each in refusals if each.crashed))
+
     def to_dict(self) -> dict[str, Any]:
         report = self.report and self.report.to_dict()
         return {"matches": not self.mismatches, "mismatches": self.mismatches, "report": report}
@@ -52,8 +81,8 @@ class Verdict:
     def __rich_console__(self, *_: Any) -> Iterator[RenderableType]:
         if self.report is not None:
             yield from self.report.__rich_console__()
-        yield Text(self._summary(), "bold red" if self.mismatches else "bold green")
-        yield from (Text(f"  {each}") for each in self.mismatches)
+        yield Text(self._summary(), "bold red" if self.mismatches or self.crashes else "bold green")
+        yield from (Text(textwrap.indent(each, "  ")) for each in self.mismatches)
 
     def _summary(self) -> str:
         if self.report is None:
@@ -63,6 +92,8 @@ class Verdict:
                 "Mismatch: the model as first compiled differs from its source. "
                 "It matches only with these ops moved, as poros.compile moves them:"
             )
+        if self.crashes:
+            return "The results match, but only without a converter that crashed."
         if not self.report.agreement:
             return (
                 "Shapes and dtypes match. The model draws random numbers, so values go unchecked."
@@ -75,19 +106,27 @@ class Verdict:
 def _verify(compilation: "Compilation") -> Verdict:
     from poros_py.compiled import CompiledModel
     from poros_py.program import explained
+    from poros_py.verification.blame import blame, suspects
     from poros_py.verification.verifier import TOLERANCES
 
-    before = compilation.captured.overrides
+    before, first_built = compilation.captured.overrides, compilation.executables
     try:
         report = CompiledModel(compilation.finish(TOLERANCES)).report
     except MismatchError as error:
         return Verdict(None, [str(error)])
     moved = [
-        str(explained(nodes[key], reason))
-        for nodes, first, last in zip(
-            compilation.captured.nodes, before, compilation.captured.overrides, strict=True
+        f"{explained(nodes[key], reason)}\n{converters}".rstrip()
+        for nodes, first, last, built in zip(
+            compilation.captured.nodes,
+            before,
+            compilation.captured.overrides,
+            first_built,
+            strict=True,
         )
         for key, reason in {**last.in_float32, **last.in_torch}.items()
-        if key not in first.in_torch and nodes[key].op == "call_function"
+        if key not in first.in_torch
+        and first.in_float32.get(key) != reason
+        and nodes[key].op == "call_function"
+        for converters in [blame(built, suspects(built, nodes[key]), with_layers=False)]
     ]
     return Verdict(report, list(dict.fromkeys(moved)))

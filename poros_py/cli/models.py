@@ -26,6 +26,7 @@ from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.graph.types import dtype_name
 from poros_py.network.registry import load_entry_points
 from poros_py.options import Options
+from poros_py.reopening import is_saved_model, reopened
 
 Arguments = tuple[Any, dict[str, Any]]
 
@@ -62,17 +63,18 @@ def compilation_of(
     """A compilation from the flags that the commands share. `others` are for `Options.of`."""
     load_entry_points()  # They may define the ops that a saved model calls.
     named = find_model(word)
-    request = CompileInputs.of(named.model, *arguments_for([named], inputs))
-    options = Options.of(
-        request.nearest_gpu,
-        precision=precision and str(precision),
-        fallback=not no_fallback,
-        torch_ops=",".join(torch_ops or ()).replace(",", " ").split(),
-        executor=str(executor),
-        cache=True,
-        **others,
-    )
-    return Compilation.of(request, options)
+    arguments = arguments_for([named], inputs)
+    others |= {
+        "precision": precision and str(precision),
+        "torch_ops": ",".join(torch_ops or ()).replace(",", " ").split(),
+        "executor": str(executor),
+        "cache": True,
+        **({"fallback": False} if no_fallback else {}),
+    }
+    if is_saved_model(named.model):
+        return reopened(named.model, arguments, **others)
+    given = CompileInputs.of(named.model, *arguments)
+    return Compilation.of(given, Options.of(given.nearest_gpu, **others))
 
 
 def find_model(word: str) -> Named:
@@ -82,12 +84,14 @@ def find_model(word: str) -> Named:
         return _from_python(word, *in_python.groups())
     if word.endswith(".py"):
         raise PorosError(f"{word} needs the name of the model in it; write {word}:model")
+    if is_saved_model(word):
+        return Named(word, Path(word), examples=(None, {}))
     source = load_source(Path(word))
     return Named(word, source, source.inputs or (), source.examples)
 
 
 def arguments_for(models: Sequence[Named], texts: Sequence[str] | None) -> Arguments:
-    """Those of `--input`, or else the first that a model brings."""
+    """The arguments that `--input` gives, or else the first that a model brings."""
     if texts:
         return _parsed(texts, next((each.declared for each in models if each.declared), ()))
     for each in models:
@@ -123,14 +127,31 @@ def _describe(declared: DeclaredInput) -> str:
     return f"{declared.name} is {dtype_name(declared.dtype) if declared.dtype else ''}[{sizes}]"
 
 
-def _from_python(word: str, where: str, name: str) -> Named:
+def imported(where: str) -> ModuleType:
+    """The module of this name, or of this .py file."""
     try:
-        module = _import(where)
+        return _import(where)
     except (Exception, SystemExit) as error:  # It is the user's code, which may do anything.
         raise PorosError(
             f"{where} cannot be imported ({type(error).__name__}: {first_line(error)}); "
             "name a .py file or an importable module that runs"
         ) from error
+
+
+def import_first(modules: Sequence[str] | None) -> None:
+    """Runs the modules of `--import`. A file is imported by its name, as another may import it."""
+    for where in modules or ():
+        file = Path(where).expanduser()
+        if where.endswith(".py") and file.stem.isidentifier() and file.is_file():
+            sys.path.insert(0, str(file.resolve().parent))
+            spec = importlib.util.find_spec(file.stem)
+            is_that_file = spec and spec.origin and Path(spec.origin).resolve() == file.resolve()
+            where = file.stem if is_that_file else where
+        imported(where)
+
+
+def _from_python(word: str, where: str, name: str) -> Named:
+    module = imported(where)
     try:
         model: Any = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -156,7 +177,7 @@ def _from_python(word: str, where: str, name: str) -> Named:
 
 
 def _import(where: str) -> ModuleType:
-    """As Python would, with the file's folder or the current one first on the path."""
+    """Imports as Python would, with the file's folder or the current one first on the path."""
     if not where.endswith(".py"):
         sys.path.insert(0, os.getcwd())
         return importlib.import_module(where)
@@ -171,7 +192,7 @@ def _import(where: str) -> ModuleType:
 
 
 def _makes_a_model(value: Any) -> bool:
-    """A class does, and so does a function that needs no argument and so cannot be the model."""
+    """Whether it is a class, or a function that needs no argument and so cannot be the model."""
     if not inspect.isfunction(value) and not isinstance(value, functools.partial):
         return isinstance(value, type)
     parameters = inspect.signature(value).parameters.values()

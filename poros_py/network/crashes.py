@@ -34,6 +34,10 @@ def strict_converters(is_strict: bool = True) -> Iterator[None]:
         _is_strict.reset(token)
 
 
+def is_under_test() -> bool:
+    return _is_strict.get()
+
+
 def is_crash(error: Exception) -> bool:
     return isinstance(error, BadResult) or not isinstance(error, Unsupported)
 
@@ -56,7 +60,7 @@ def is_crash_reason(reason: str) -> bool:
 
 def raise_if_strict(call: str, converter: Callable[..., Any], error: Exception) -> None:
     """Under `strict_converters`, raises `ConverterCrash` with the converter's own traceback."""
-    if not _is_strict.get():
+    if not is_under_test():
         return
     lines = [f"{call}: {crash_reason(converter, error)}"]
     if frames := _own_frames(converter, error):

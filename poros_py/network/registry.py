@@ -32,7 +32,7 @@ _from_users: dict[OpOverload, Callable[..., Any]] = {}
 _decompositions: dict[OpOverload, Callable[..., Any]] = {}
 _claims: dict[Callable[..., Any], list[OpOverload]] = {}
 """Each converter's overloads, with those that it never got or has lost to a later one."""
-used: set[Callable[..., Any]] = set()
+_used: set[Callable[..., Any]] = set()
 """The converters that have worked on a real network in this process."""
 
 log = logging.getLogger("poros_py")
@@ -96,6 +96,19 @@ def converter_for(op: Any) -> Callable[..., Any] | None:
 
 def users_converter_for(op: Any) -> Callable[..., Any] | None:
     return _from_users.get(op)
+
+
+def users_converters() -> dict[OpOverload, Callable[..., Any]]:
+    return dict(_from_users)
+
+
+def note_use(function: Callable[..., Any]) -> None:
+    _used.add(function)
+
+
+def usage() -> dict[Callable[..., Any], bool]:
+    """Every function that has been registered as a converter, and whether it has been used."""
+    return {function: function in _used for function in _claims}
 
 
 def claims_of(function: Callable[..., Any]) -> tuple[Callable[..., Any], list[OpOverload]]:

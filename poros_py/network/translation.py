@@ -31,7 +31,7 @@ from poros_py.network.crashes import (
 from poros_py.network.definition import MAX_VOLUME
 from poros_py.network.network import Network
 from poros_py.network.provenance import note_layers, note_refusal
-from poros_py.network.registry import call_converter, converter_for, used, users_converter_for
+from poros_py.network.registry import call_converter, converter_for, note_use, users_converter_for
 from poros_py.network.tensor import Tensor
 
 _COMPUTED = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
@@ -65,6 +65,8 @@ def _try(node: Node, ranges: Ranges) -> str | None:
         return "it has no converter"
     if all(0 in each.shape and not each.is_static for each in _used_results(node)):
         return "its result is empty"
+    if isinstance(types := type_of(node), list) and any(isinstance(x, list) for x in types):
+        return "it returns a list among other results; return one flat list or tuple"
     try:
         net = Network(ranges, exact_float32=False, checked=True)
         _convert(net, node, _operands(net, [node]))
@@ -126,7 +128,7 @@ def translate(
             function = converter_for(node.target)
             assert function is not None
             note_layers(node, function, range(first, net.raw.num_layers), constants)
-            used.add(function)
+            note_use(function)
     for node in outputs:
         net.node_name = node.name
         net.output(values[node])

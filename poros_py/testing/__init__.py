@@ -6,6 +6,7 @@ from poros_py._lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from poros_py.testing.checking import assert_matches, check
+    from poros_py.testing.converter_checks import check_converter
     from poros_py.testing.ir import ir_for
     from poros_py.testing.opinfo.running import check_opinfo
 else:
@@ -15,9 +16,10 @@ else:
         {
             "assert_matches": "poros_py.testing.checking",
             "check": "poros_py.testing.checking",
+            "check_converter": "poros_py.testing.converter_checks",
             "check_opinfo": "poros_py.testing.opinfo.running",
             "ir_for": "poros_py.testing.ir",
         },
     )
 
-__all__ = ["assert_matches", "check", "check_opinfo", "ir_for"]
+__all__ = ["assert_matches", "check", "check_converter", "check_opinfo", "ir_for"]

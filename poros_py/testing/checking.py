@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,17 @@ from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import example_of
+from poros_py.lowering.legalizer import ASKED_FOR
+from poros_py.network.crashes import strict_converters
+from poros_py.observations import observe
 from poros_py.options import Options
+from poros_py.reopening import is_saved_model, reopened
+from poros_py.reporting import report_of
 from poros_py.runtime.engine import Engine
+from poros_py.testing.claims import ops_of, why_no_layers
+from poros_py.testing.failures import CheckFailed as CheckFailed
+from poros_py.testing.reproducing import Evidence
+from poros_py.verification.blame import ResultsDiffer, worst_error
 from poros_py.verification.comparison import Tolerance, mismatches
 from poros_py.verification.verifier import coarsest_precision
 
@@ -29,10 +38,6 @@ MAX_SIMULATED_AGAIN = 100_000
 """Beside a real engine the simulator runs its first call, then those with this few elements."""
 
 
-class CheckFailed(PorosError, AssertionError):
-    """A failure to pytest, and a `PorosError` to everything else."""
-
-
 def check(
     model: Any,
     inputs: Any = None,
@@ -41,6 +46,7 @@ def check(
     precision: str | None = None,
     executor: str = "auto",
     expected: Any = None,
+    converters: Iterable[Callable[..., Any]] = (),
     rtol: float | None = None,
     atol: float | None = None,
     max_error: float | None = None,
@@ -49,33 +55,78 @@ def check(
     """Fails unless an engine is built, nothing falls back, and the results match the source's.
 
     They are compared in structure, shape, dtype and value, at the min, opt and max shapes. On the
-    GPU each engine must also agree with the simulator. `expected` is the result on the example
-    inputs by another oracle, which must be matched too. The tolerances are `assert_matches`'s.
+    GPU each engine must also agree with the simulator. A user's converter that crashes fails the
+    check even where a decomposition could step in, and each of `converters` must make layers.
+    `expected` is the result on the example inputs by another oracle, which must be matched too.
+    The tolerances are `assert_matches`'s.
     """
     __tracebackhide__ = True
-    given = _tolerance(rtol, atol, max_error, relative_l2)
-    tolerances = TOLERANCES if given is None else dict.fromkeys(TOLERANCES, given)
+    limits = {"rtol": rtol, "atol": atol, "max_error": max_error, "relative_l2": relative_l2}
+    tolerances = tolerances_for(**limits)
+    claimed = [ops_of(each)[0] for each in listed(converters)]
+    settings: dict[str, Any] = {"precision": precision, "fallback": False, "keep_simulations": True}
+    evidence = None
     try:
-        request = CompileInputs.of(model, inputs, kwargs)
-        options = Options.of(
-            request.nearest_gpu,
-            precision=precision,
-            executor=executor,
-            fallback=False,
-            keep_simulations=True,
-        )
-        compilation = Compilation.of(request, options)
-        tolerance = tolerances[coarsest_precision(compilation.captured)]
-        with beside_the_simulator(compilation, tolerance):
-            compiled = CompiledModel(compilation.finish(tolerances))
+        with strict_converters():
+            if is_saved_model(model):
+                compilation = reopened(model, (inputs, kwargs or {}), executor, **settings)
+                assert compilation.given is not None
+                evidence = Evidence(compilation.given, compilation.options, claimed, limits)
+            else:
+                given = CompileInputs.of(model, inputs, kwargs)
+                options = Options.of(given.nearest_gpu, executor=executor, **settings)
+                evidence = Evidence(given, options, claimed, limits)
+                observe(options.device)
+                compilation = Compilation.of(given, options)
+            evidence.compilation = compilation
+            compiled = _verified(compilation, claimed, tolerances)
+        if expected is not None:
+            _match_other_oracle(compiled, evidence, expected, tolerances)
     except PorosError as error:
-        raise CheckFailed(str(error)) from error
+        if evidence is not None and isinstance(error, ResultsDiffer):
+            evidence.tensors = error.tensors
+        # Our own errors only repeat the message. What caused them is the user's to see.
+        raise CheckFailed(str(error), evidence) from error.__cause__
+    return compiled
+
+
+def listed(converters: Any) -> list[Callable[..., Any]]:
+    """The converters as a list, even if one was given alone."""
+    return (
+        list(converters) if isinstance(converters, list | tuple | set | Iterator) else [converters]
+    )
+
+
+def _verified(
+    compilation: Compilation,
+    claimed: Sequence[Callable[..., Any]],
+    tolerances: Mapping[str, Tolerance],
+) -> CompiledModel:
+    captured = compilation.captured
+    report = report_of(captured, compilation.executables, {})
+    ops = [str(x.target) for nodes in captured.nodes for x in nodes if hasattr(x.target, "tags")]
+    _fail_on(filter(None, (why_no_layers(each, report, ops) for each in claimed)))
+    left = {each.op for each in report.fallbacks if not each.reason.endswith(ASKED_FOR)}
+    _fail_on(dict.fromkeys(str(each) for each in report.refusals if each.op in left))
+    with beside_the_simulator(compilation, tolerances[coarsest_precision(captured)]):
+        compiled = CompiledModel(compilation.finish(tolerances))
     if not compiled.report.engines:
         raise CheckFailed("no engine was built: the result does not depend on any converter")
-    if expected is not None:
-        args, named = request.signature.arguments(list(map(example_of, request.given)))
-        _fail_on(mismatches(compiled(*args, **named), expected, tolerance))
     return compiled
+
+
+def _match_other_oracle(
+    compiled: CompiledModel, evidence: Evidence, expected: Any, tolerances: Mapping[str, Tolerance]
+) -> None:
+    assert evidence.compilation is not None
+    examples = list(map(example_of, evidence.given.given))
+    args, named = evidence.given.signature.arguments(examples)
+    actual = compiled(*args, **named)
+    evidence.tensors = {"inputs": examples, "expected": expected, "actual": actual}
+    evidence.has_other_oracle = True
+    observe(evidence.options.device, worst_error(actual, expected))
+    tolerance = tolerances[coarsest_precision(evidence.compilation.captured)]
+    _fail_on(mismatches(actual, expected, tolerance))
 
 
 def assert_matches(
@@ -122,6 +173,14 @@ def beside_the_simulator(compilation: Compilation, tolerance: Tolerance) -> Iter
         for engine in engines:
             engine.observer = None
     _fail_on(f"the simulator disagrees with the engine: {each}" for each in found)
+
+
+def tolerances_for(
+    rtol: float | None, atol: float | None, max_error: float | None, relative_l2: float | None
+) -> dict[str, Tolerance]:
+    """The tolerance for each precision: the given one, or else the defaults."""
+    given = _tolerance(rtol, atol, max_error, relative_l2)
+    return TOLERANCES if given is None else dict.fromkeys(TOLERANCES, given)
 
 
 def _tolerance(

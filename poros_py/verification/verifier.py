@@ -1,6 +1,8 @@
 """Compares an executable with its source. On a mismatch, finds the op at fault and fixes it."""
 
+import contextlib
 import dataclasses
+import logging
 import math
 import operator
 from collections.abc import Generator, Sequence
@@ -11,16 +13,20 @@ from torch.fx import Node
 
 from poros_py.builder.failures import Outcome, Search, around_failures
 from poros_py.capture.captured_model import CapturedModel
-from poros_py.errors import MismatchError, PorosError
+from poros_py.errors import PorosError
 from poros_py.graph.evaluation import run_graph
 from poros_py.graph.metadata import key_of
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import tensor_types
+from poros_py.network.crashes import is_under_test
+from poros_py.network.registry import users_converter_for
+from poros_py.observations import observe
 from poros_py.overrides import Overrides
 from poros_py.program import explained
 from poros_py.progress import say
 from poros_py.report import Agreement
 from poros_py.runtime.executable import Executable
+from poros_py.verification.blame import ResultsDiffer, blame, suspects, worst_error
 from poros_py.verification.comparison import Tolerance, errors, mismatches
 from poros_py.verification.samples import describe
 from poros_py.verification.trial import Trial
@@ -36,6 +42,8 @@ TOLERANCES = {
     "bf16": Tolerance(atol=1e-3, max_error=3e-1, relative_l2=1e-1, strays=1e-1),
 }
 ANY_VALUES = Tolerance(atol=math.inf, strays=1.0)
+
+log = logging.getLogger("poros_py")
 
 
 def coarsest_precision(captured: CapturedModel, index: int = 0) -> str:
@@ -78,23 +86,36 @@ class Verifier:
             culprit = yield from self._first_to_diverge(executable, trial)
             finding = f"at inputs ({describe(trial.inputs)}), {mismatch}"
             if culprit is None:
-                raise MismatchError(
+                raise self._error(
                     f"{finding}, even with every op in PyTorch; the model does something that a "
-                    "trace cannot see, such as keeping state in Python or using NumPy"
+                    "trace cannot see, such as keeping state in Python or using NumPy",
+                    executable,
+                    trial,
                 )
-            overflows = self._overflows(trial)
+            overflows, nodes = self._overflows(trial), suspects(executable, culprit)
+            is_users = any(users_converter_for(node.target) for node in nodes)
             verb = "overflows float16" if key_of(culprit) in overflows else "diverges"
+            at_fault = explained(culprit, "")
+            finding += f". The first op that {verb} is {at_fault.op} at {at_fault.source}"
             if not self._options.fallback or repairs == MAX_REPAIRS:
-                at_fault = explained(culprit, "")
-                raise MismatchError(
-                    f"{finding}. The first op that {verb} is {at_fault.op} at {at_fault.source}; "
-                    "keep it in PyTorch with torch_ops, or use a higher precision"
-                )
+                if not is_users and not is_under_test():
+                    finding += "; keep it in PyTorch with torch_ops, or use a higher precision"
+                raise self._error(f"{finding}\n{blame(executable, nodes)}", executable, trial)
+            if is_users and not overflows:
+                log.warning("poros_py: %s\n%s", finding, blame(executable, nodes, False))
             repaired = self._repair(executable.program.overrides, culprit, overflows, str(mismatch))
             if repairs >= SINGLE_REPAIRS and not overflows:
                 repaired = self._widened_from(repaired, culprit)
             executable = yield from around_failures(self._nodes, repaired, self._options)
         return executable
+
+    def _error(self, message: str, executable: Executable, trial: Trial) -> ResultsDiffer:
+        error = ResultsDiffer(message.rstrip())
+        error.tensors = {"inputs": trial.inputs, "expected": trial.expected}
+        with contextlib.suppress(PorosError, RuntimeError, IndexError):
+            error.tensors["actual"] = actual = trial.actual(executable, self._states.values())
+            observe(self._options.device, worst_error(actual, trial.expected))
+        return error
 
     def _mismatch(self, executable: Executable, trial: Trial) -> str | None:
         say(f"Comparing with the source at {describe(trial.inputs)}")

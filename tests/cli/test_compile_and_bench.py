@@ -25,7 +25,7 @@ def test_compile_writes_a_model_and_a_plan(poros, net):
     assert_matches(poros_py.load("my net.poros")(x), torch.relu(x @ x.T))
     assert Path("net.plan").stat().st_size == report["engines"][0]["plan_bytes"]
     assert json.loads(Path("net.plan.json").read_text())["inputs"][0]["max"] == [4, 3]
-    assert "compiled already" in poros("check", "my net.poros", exits=2).stderr
+    assert "The results match" in poros("check", "my net.poros").stdout
 
 
 @pytest.mark.parametrize(

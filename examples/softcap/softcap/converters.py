@@ -3,11 +3,11 @@
 import torch
 
 import poros_py as poros
-from poros_py.network import Activation, Network, Tensor, Unsupported
+from poros_py.network import Network, Tensor, Unsupported
 
 
 @poros.converter(torch.ops.softcap.softcap.default)
 def softcap(net: Network, x: Tensor, cap: float) -> Tensor:
     if cap == 0:
         raise Unsupported("a cap of 0 divides by zero")
-    return net.activation(x.widened() / cap, Activation.TANH) * cap
+    return (x.float() / cap).tanh() * cap

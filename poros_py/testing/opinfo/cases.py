@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -20,7 +20,7 @@ def entry_names() -> list[str]:
 
 
 @functools.cache
-def _entries() -> dict[str, Any]:
+def all_entries() -> dict[str, Any]:
     try:
         return {entry.full_name: entry for entry in op_database()}
     except ImportError as error:
@@ -28,9 +28,9 @@ def _entries() -> dict[str, Any]:
 
 
 def find_entry(name: str) -> Any:
-    if name not in _entries():
+    if name not in all_entries():
         raise PorosError(f"PyTorch's OpInfo has no entry {name!r}; name one such as 'max.binary'")
-    return _entries()[name]
+    return all_entries()[name]
 
 
 @dataclass(frozen=True)
@@ -62,38 +62,49 @@ class Case:
         except Exception:
             return None
 
-    def dynamic_input(self) -> list[torch.Tensor | Input]:
+    def dynamic_input(self) -> list[Input]:
         """The inputs with every size that PyTorch lets shrink made to vary, equal sizes together.
 
         Only shrinking keeps a sample valid: its indices unique, its boundaries sorted.
         """
-        tensors = [tensor.cpu() for tensor in self.tensors]
-        least: dict[int, int] = {}
-        sizes = {size for tensor in tensors for size in tensor.shape if size > 1}
+        sizes = {size for tensor in self.tensors for size in tensor.shape if size > 1}
         if self.entry.full_name.endswith("pad.circular") and min(self.sample.args[0]) < 0:
             sizes = set()  # Once all is cropped away, PyTorch pads with uninitialised memory.
         # A covariance of too few observations is a rounding error divided by 0.
         fewest = 3 if self.entry.name in ("cov", "corrcoef") else 1
-        for size in sorted(size for size in sizes if size > fewest):
-            for low in sorted({max(fewest, low) for low in (1, (size + 1) // 2, size - 1)}):
-                if self.run([_cropped(each, {**least, size: low}) for each in tensors]) is not None:
-                    least[size] = low
-                    break
-        return [
-            Input(
-                min=_cropped(tensor, least).shape,
-                max=tensor.shape,
-                example=tensor,
-                names={axis: f"n{size}" for axis, size in enumerate(tensor.shape)},
-            )
-            for tensor in self.tensors
-        ]
+        return shrinkable(self.tensors, sizes, self.run, fewest)
 
     def __str__(self) -> str:
         return f"sample {self.index} ({' '.join(self.sample.summary().split())[:300]})"
 
 
-def _cropped(tensor: torch.Tensor, sizes: dict[int, int]) -> torch.Tensor:
+def shrinkable(
+    tensors: Sequence[torch.Tensor],
+    sizes: Iterable[int],
+    run: Callable[[list[torch.Tensor]], Any],
+    fewest: int = 1,
+) -> list[Input]:
+    """Inputs in which each of the sizes varies, down to the least for which `run` has a result."""
+    on_host = [tensor.cpu() for tensor in tensors]
+    least: dict[int, int] = {}
+    for size in sorted(size for size in sizes if size > fewest):
+        for low in sorted({max(fewest, low) for low in (1, (size + 1) // 2, size - 1)}):
+            if run([cropped(each, {**least, size: low}) for each in on_host]) is not None:
+                least[size] = low
+                break
+    return [
+        Input(
+            min=cropped(tensor, least).shape,
+            max=tensor.shape,
+            example=tensor,
+            names={axis: f"n{size}" for axis, size in enumerate(tensor.shape)},
+        )
+        for tensor in tensors
+    ]
+
+
+def cropped(tensor: torch.Tensor, sizes: dict[int, int]) -> torch.Tensor:
+    """The tensor with each axis whose size is a key cut to that key's value."""
     return tensor[tuple(slice(sizes.get(size, size)) for size in tensor.shape)]
 
 

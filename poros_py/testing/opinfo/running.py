@@ -3,7 +3,7 @@
 import enum
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -15,9 +15,13 @@ from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import Input, example_of
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import HALF_DTYPES, dtype_name
+from poros_py.network.crashes import strict_converters
+from poros_py.observations import observe
 from poros_py.options import Options
-from poros_py.testing.checking import CheckFailed, beside_the_simulator
+from poros_py.testing.checking import CheckFailed, beside_the_simulator, check, listed
+from poros_py.testing.converter_checks import check_samples
 from poros_py.testing.opinfo.cases import Case, cases_of, find_entry
+from poros_py.verification.blame import worst_error
 from poros_py.verification.comparison import Tolerance, mismatches
 from poros_py.verification.trial import trials_for
 from poros_py.verification.verifier import ANY_VALUES
@@ -66,16 +70,43 @@ def check_opinfo(
     *,
     dynamic: bool = False,
     samples: int | None = None,
+    converters: Iterable[Callable[..., Any]] = (),
 ) -> None:
     """Fails unless the entry's samples convert and match; an empty one need only match.
 
     `entry` is the name of one of PyTorch's OpInfo entries, or an `OpInfo` for an op of your own.
-    `samples` limits how many are tried, and `dynamic` gives their shapes ranges.
+    `samples` limits how many are tried, and `dynamic` gives their shapes ranges. With `converters`,
+    the samples' calls of their ops are made directly, and each must go through its converter.
     """
     __tracebackhide__ = True
+    entry = find_entry(entry) if isinstance(entry, str) else entry
+    if claimed := listed(converters):
+        for converter in claimed:
+            check_samples(converter, entry, dtype, dynamic, samples)
+        return
     outcome = run_entry(entry, dtype, dynamic, samples)
     if outcome.verdict is not Verdict.CONVERTS:
-        raise CheckFailed("\n".join([f"{outcome.entry}: {outcome.verdict}", *outcome.reasons]))
+        lines = [f"{outcome.entry}: {outcome.verdict}", *outcome.reasons]
+        if failure := _first_failure(entry, dtype, dynamic, samples):
+            message = "\n".join([*lines, "", str(failure)])
+            raise CheckFailed(message, failure.reproducer) from failure.__cause__
+        raise CheckFailed("\n".join(lines))
+
+
+def _first_failure(
+    entry: Any, dtype: torch.dtype, dynamic: bool, samples: int | None
+) -> CheckFailed | None:
+    """`check`'s failure on one sample, which names the converter and can be reproduced."""
+    for case in cases_of(entry, dtype, suite_options().device.type, samples):
+        if case.run(case.tensors) is not None and not _has_empty_tensor(case):
+            try:
+                check(
+                    lambda *x, case=case: _settled(case, x, case(*x)),
+                    tuple(case.dynamic_input() if dynamic else case.tensors),
+                )
+            except CheckFailed as failure:
+                return failure
+    return None
 
 
 def suite_options() -> Options:
@@ -136,7 +167,9 @@ def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verd
     inputs = tuple(case.dynamic_input() if dynamic else case.tensors for case in cases)
     try:
         request = CompileInputs.of(samples, inputs, None)
-        compilation = Compilation.of(request, options)
+        observe(options.device)
+        with strict_converters():
+            compilation = Compilation.of(request, options)
         differences = list(_differences(compilation))
     except CheckFailed as error:
         return Verdict.WRONG, [f"{label}: {error}"]
@@ -171,6 +204,8 @@ def _differences(compilation: Compilation) -> Iterator[str]:
             )
             with beside_the_simulator(compilation, coarsest):
                 actual = trial.actual(executable, ())
+            if not trial.is_random:
+                observe(compilation.options.device, worst_error(actual, trial.expected))
             if found := list(mismatches(actual, trial.expected, ANY_VALUES)):
                 yield from found
             elif not trial.is_random:

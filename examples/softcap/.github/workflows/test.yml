@@ -20,7 +20,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: pip install "$POROS_PY" . pytest pytest-xdist
-      - run: pytest -n auto --poros-executor=simulator
+      - run: pytest -n auto --poros-executor=simulator --poros-coverage
 
   gpu:
     needs: simulator
@@ -34,4 +34,12 @@ jobs:
           python-version: "3.12"
       - run: pip install "$POROS_PY" . pytest pytest-xdist
       - run: poros doctor
-      - run: pytest -n auto --poros-executor=gpu # Fails, and never skips, without a GPU.
+      # It fails, and never skips, without a GPU.
+      - run: pytest -n auto --poros-executor=gpu --poros-coverage --junitxml=junit.xml
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: gpu-results
+          path: |
+            junit.xml
+            poros-failures

@@ -1,0 +1,1 @@
+"""Converters with planted bugs, for the tests of `check` and `check_converter`."""
