@@ -69,8 +69,18 @@ def test_scripts(name):
 def test_commands(line):
     words = shlex.split(line, comments=True)[1:]
     result = CliRunner().invoke(app, words, catch_exceptions=False)
-    needs_a_gpu = words[0] == "bench" and not torch.cuda.is_available()
-    assert result.exit_code == (2 if needs_a_gpu else 0), result.output
+    if words[0] == "bench" and not torch.cuda.is_available():
+        # A flag that does not exist exits with 2 as well.
+        assert result.exit_code == 2 and "timing needs a GPU" in result.stderr, result.output
+    else:
+        assert result.exit_code == 0, result.output
+
+
+def test_the_pages_have_examples_in_the_form_that_these_tests_find():
+    assert SCRIPTS["README"] and SCRIPTS["compiling"]
+    assert {"check", "compile", "bench", "inspect", "diff"} <= {
+        line.split()[1] for line in COMMANDS if line.startswith("poros ")
+    }
 
 
 def test_suites(pytester):

@@ -156,7 +156,7 @@ def test_a_size_that_depends_on_data():
         return (x * 2)[x < 0.5] + 1, x.tanh()
 
     compiled = poros.compile(model, (torch.randn(10),))
-    assert compiled.report.engines
+    assert compiled.report.engines and compiled.report.fallbacks
     assert all("depends on a tensor's values" in each.reason for each in compiled.report.fallbacks)
     for x in (torch.randn(10), torch.ones(10), torch.zeros(10)):
         assert_matches(compiled(x), model(x))

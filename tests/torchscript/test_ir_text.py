@@ -118,6 +118,7 @@ def test_a_typing_slip_gives_a_clear_error_or_what_torchscript_gives(slips):
         source = load_ir("".join(slips.get(index, token) for index, token in enumerate(TOKENS)))
         result = source.traceable(X, 3)
     except poros.PorosError:
+        assert any(TOKENS[index] != token for index, token in slips.items())
         return
     assert_matches(result, source.reference(X, 3))
 
