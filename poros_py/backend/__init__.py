@@ -1,17 +1,23 @@
 """`torch.compile(model, backend="poros")`."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_arg
 
 from poros_py.api import compile
+from poros_py.backend.strides import Strides
+from poros_py.backend.weights import WeightWatch
 from poros_py.errors import PorosError
 from poros_py.graph.inputs import Input
-from poros_py.graph.torch_private import is_module_state, pytree, storage_id, write_count
+from poros_py.graph.origin import coming_from, recorded_location
+from poros_py.graph.torch_private import is_module_state, pytree, storage_id
+from poros_py.options import executor_device
 
 OPTIONS = (
     "precision",
@@ -22,19 +28,37 @@ OPTIONS = (
     "tune",
     "cuda_graphs",
     "cache",
+    "checks",
 )
+MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"tune": True, "cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {"tune": True, "cuda_graphs": False},
+}
 MAX_COMPILED = 8
 """For one graph. The one used longest ago makes room."""
+MAX_CHANGES = 2
+"""How often a graph is compiled again for changed weights, before they become inputs."""
 
 log = logging.getLogger("poros_py")
 
 
 def backend(
-    graph: GraphModule, _: Sequence[Any], options: Mapping[str, Any] | None = None, **more: Any
+    graph: GraphModule,
+    _: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    **more: Any,
 ) -> Callable[..., Any]:
-    """`options` are `poros.compile`'s, and `freeze`: whether weights are compiled in."""
-    settings = {**(options or {}), **more}
-    freezes = settings.pop("freeze", True)
+    """Compiles a graph of Dynamo's. `options` are `poros.compile`'s, and `freeze`.
+
+    With `freeze=None` weights are compiled in, and each call checks their contents. `True` checks
+    only their versions, and `False` makes them inputs.
+    """
+    settings = {**_settings_of(mode), **(options or {}), **more}
+    freeze = settings.pop("freeze", None)
     if unknown := settings.keys() - OPTIONS:
         raise PorosError(
             f"the backend has no option {min(unknown)!r}; it has freeze, {', '.join(OPTIONS)}"
@@ -42,7 +66,16 @@ def backend(
     if _returns_aliases(graph):
         _give_up("its results share memory, which later code may write to", settings)
         return graph.forward
-    return _Graph(graph, settings, freezes)
+    return _Graph(graph, settings, freeze)
+
+
+def _settings_of(mode: str | None) -> dict[str, bool]:
+    if (mode or "default") not in MODES:
+        raise PorosError(f"the backend has no mode {mode!r}; it has {', '.join(MODES)}")
+    settings = dict(MODES[mode or "default"])
+    if settings.get("tune") and executor_device("auto", torch.device("cpu")).type != "cuda":
+        del settings["tune"]  # There is nothing to time.
+    return settings
 
 
 def _give_up(reason: str, settings: Mapping[str, Any]) -> None:
@@ -72,36 +105,57 @@ def _returns_aliases(graph: GraphModule) -> bool:
 class _Graph:
     """Compiles on the first call, and again for new weights or for sizes outside the range."""
 
-    def __init__(self, graph: GraphModule, settings: Mapping[str, Any], freezes: bool) -> None:
+    def __init__(
+        self, graph: GraphModule, settings: Mapping[str, Any], freeze: bool | None
+    ) -> None:
         self._graph = graph
         self._settings = settings
         inputs = graph.graph.find_nodes(op="placeholder")
         self._examples = list(map(_example, inputs))
-        self._frozen = {i for i, node in enumerate(inputs) if freezes and is_module_state(node)}
+        weights = {index for index, node in enumerate(inputs) if is_module_state(node)}
+        self._frozen = weights if freeze is None or freeze else set()
+        self._by_content = freeze is None
+        self._changes = 0
+        results = map_arg(graph.graph.output_node().args[0], _example)
+        self._strides = Strides(self._examples, pytree.tree_leaves(results))
         self._compiled: list[_Compiled] = []
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
         with self._lock:
             found = next((each for each in self._compiled if each.serves(args)), None)
+            if found and not (found.watch.same_versions() and found.watch.same_contents()):
+                self._forget(found)
+                found = None
             found = found or self._compile(args)
-            others = [each for each in self._compiled if each is not found and each.is_current()]
+            others = [each for each in self._compiled if each is not found]
             self._compiled = [found, *others[: MAX_COMPILED - 1]]
         needing = [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
         if found.model is None:
             return self._graph(*args)
         results = found.model(*(args[index] for index in found.passed))
+        leaves, tree = pytree.tree_flatten(results)
+        results = pytree.tree_unflatten(self._strides.apply(leaves, args), tree)
         if not needing or not torch.is_grad_enabled():
             return results
         tied: Any = _NoBackward.apply
         return pytree.tree_map_only(torch.Tensor, lambda y: tied(y, needing[0]), results)
 
+    def _forget(self, stale: "_Compiled") -> None:
+        """Drops what was compiled for weights that have changed."""
+        self._compiled = [each for each in self._compiled if not each.has_weights_of(stale)]
+        self._changes += 1
+        if self._changes > MAX_CHANGES:
+            self._frozen = set()
+
     def _compile(self, args: Sequence[Any]) -> "_Compiled":
         frozen = {i for i in self._frozen if not args[i].is_inference()}
-        dynamic = _Compiled(self._graph, self._examples, args, frozen, is_dynamic=True)
+        watch = WeightWatch((args[index] for index in frozen), self._by_content)
+        make = functools.partial(_Compiled, self._graph, self._examples, args, frozen, watch)
+        dynamic = make(is_dynamic=True)
         attempts = [dynamic]
         if dynamic.ranges:  # Dynamo's guards may hold for only some of the sizes in a range.
-            attempts.append(_Compiled(self._graph, self._examples, args, frozen, is_dynamic=False))
+            attempts.append(make(is_dynamic=False))
         for attempt in attempts:
             try:
                 attempt.compile(args, self._settings)
@@ -113,6 +167,7 @@ class _Graph:
             self._frozen = set()  # As inputs, the model's own buffers get the writes.
             return self._compile(args)
         _give_up(failure, self._settings)
+        dynamic.watch = WeightWatch((), by_content=False)  # PyTorch reads the weights themselves.
         return dynamic
 
 
@@ -125,15 +180,17 @@ class _Compiled(torch.nn.Module):
         examples: Sequence[Any],
         args: Sequence[Any],
         frozen: set[int],
+        watch: WeightWatch,
         is_dynamic: bool,
     ) -> None:
         super().__init__()
         self.model: Callable[..., Any] | None = None
         self.writes_to_weights = False
-        self._call = graph.forward
+        self.watch = watch
+        self._call = functools.partial(_run_with_lines, graph)
         tensors = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
         self.passed = [index for index in tensors if index not in frozen]
-        self._weights = {i: (args[i], args[i].data_ptr(), write_count(args[i])) for i in frozen}
+        self._weights = {index: args[index] for index in frozen}
         for index in frozen:
             self.register_buffer(f"weight{index}", args[index].detach())
         self._shapes = {index: tuple(args[index].shape) for index in self.passed}
@@ -166,11 +223,8 @@ class _Compiled(torch.nn.Module):
         model = compile(self, tuple(inputs), **settings)
         self.model, self.writes_to_weights = model.forward, bool(model._states)
 
-    def is_current(self) -> bool:
-        weights = self._weights.values()
-        return all(
-            (x.data_ptr(), write_count(x)) == (address, writes) for x, address, writes in weights
-        )
+    def has_weights_of(self, other: "_Compiled") -> bool:
+        return all(self._weights.get(index) is x for index, x in other._weights.items())
 
     def serves(self, args: Sequence[Any]) -> bool:
         for index, shape in self._shapes.items():
@@ -178,9 +232,23 @@ class _Compiled(torch.nn.Module):
                 _, low, high = self.ranges.get((index, axis), ("", first, first))
                 if not low <= size <= high:
                     return False
-        same_weights = all(args[index] is weight for index, (weight, _, _) in self._weights.items())
+        same_weights = all(args[index] is weight for index, weight in self._weights.items())
         same_numbers = all(args[index] == number for index, number in self._numbers.items())
-        return same_weights and same_numbers and self.is_current()
+        return same_weights and same_numbers
+
+
+def _run_with_lines(graph: GraphModule, *args: Any) -> Any:
+    return _Marking(graph).run(*args)
+
+
+class _Marking(Interpreter):
+    """Runs a graph node by node, so that errors and the report name the user's lines."""
+
+    def run_node(self, node: Node) -> Any:
+        self.extra_traceback = False
+        op = getattr(node.target, "__name__", str(node.target))
+        with coming_from(op, recorded_location(node), node.name):
+            return super().run_node(node)
 
 
 def _range_of(size: torch.SymInt, present: int) -> tuple[str, int, int]:
