@@ -27,6 +27,7 @@ Arguments = dict[str, Any]
 Rule = Callable[[Checker, Arguments], None]
 """Checks an op's arguments, given by name, and replaces those that get a harmless stand-in."""
 
+_TO_NUMBER = (aten.item.default, aten._local_scalar_dense.default)
 _RULES: dict[str, Rule] = {}
 
 
@@ -89,6 +90,15 @@ def _index(checker: Checker, index: Any, size: Dim, from_end: bool = False, **mo
 @_rule("gather index_select index_add index_copy index_reduce scatter scatter_add scatter_reduce")
 def _along_an_axis(checker: Checker, given: Arguments) -> None:
     given["index"] = _index(checker, given["index"], _size(given["self"], given["dim"]))
+
+
+@_rule("select")
+def _select(checker: Checker, given: Arguments) -> None:
+    """`x[i]` with a 0-d tensor is a view taken on the host, so its check is read first."""
+    index = given["index"]
+    if isinstance(index, Node) and index.target in _TO_NUMBER:
+        _index(checker, index.args[0], _size(given["self"], given["dim"]), True)
+        checker.flush(before=checker.node)
 
 
 @_rule("index_fill")

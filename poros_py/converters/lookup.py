@@ -121,6 +121,26 @@ def embedding_renorm(
     return torch.where(used & (norms > max_norm), scaled.to(weight.dtype), weight)
 
 
+@decomposition(aten.multi_margin_loss.default)
+def multi_margin_loss(
+    x: torch.Tensor,
+    target: torch.Tensor,
+    p: float = 1,
+    margin: float = 1,
+    weight: torch.Tensor | None = None,
+    reduction: int = 1,
+) -> torch.Tensor:
+    """PyTorch's decomposition would give a class of -1 the last weight."""
+    rows, classes = x.float().reshape(-1, x.shape[-1] if x.ndim else 1), target.reshape(-1, 1)
+    excess = (margin - rows.gather(1, classes) + rows).clamp(min=0) ** p
+    losses = excess.masked_fill(torch.arange(rows.shape[1]) == classes, 0).mean(1)
+    if weight is not None:
+        losses = losses * weight.reshape(-1).index_select(0, classes.flatten())
+    if reduction:
+        return (losses.mean() if reduction == 1 else losses.sum()).to(x.dtype)
+    return losses.reshape(target.shape).to(x.dtype)
+
+
 @decomposition(aten.nonzero_static.default)
 def nonzero_static(x: torch.Tensor, *, size: int, fill_value: int = -1) -> torch.Tensor:
     counts = (x != 0).flatten().cumsum(0)

@@ -17,13 +17,13 @@ def add_defaults(graph: torch.Graph, node: torch.Node) -> None:
         rest = schema.arguments[given:]
         if not rest or not all(each.has_default_value() and not each.is_out for each in rest):
             continue
-        with graph.insert_point_guard(node):  # type: ignore[attr-defined]
+        with graph.insert_point_guard(node):
             for argument in rest:
                 node.addInput(_constant(graph, argument.default_value, argument.type))
         if schema_named(node.schema()) is not None:
             return
         while node.inputsSize() > given:
-            node.removeInput(given)  # type: ignore[attr-defined]
+            node.removeInput(given)
 
 
 def _constant(graph: Any, value: Any, script_type: Any) -> Any:

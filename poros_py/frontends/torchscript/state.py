@@ -281,6 +281,6 @@ def _attribute(owner: Any, name: str) -> Any:
 def _assign(attributes: Iterable[tuple[Any, str, Any]]) -> None:
     for owner, name, value in attributes:
         if isinstance(owner, torch.ScriptObject):
-            owner.setattr(name, value)  # type: ignore[attr-defined]
+            owner.setattr(name, value)
         else:
             vars(owner)[name] = value
