@@ -51,6 +51,15 @@ def test_a_module_with_weights_says_that_they_are_missing(form):
         load_ir(text)
 
 
+def test_compiling_does_not_keep_torchscript_from_inlining():
+    class Layer(nn.Module):
+        def forward(self, x):
+            return nn.functional.relu(x)
+
+    poros.compile(torch.jit.script(Layer()), (X,))
+    assert "prim::Call" not in str(torch.jit.script(nn.Sequential(Layer())).inlined_graph)
+
+
 def test_a_graph_that_was_not_inlined():
     with pytest.raises(poros.PorosError, match=r"IR text:4 .*inlined_graph"):
         load_ir(str(torch.jit.script(nn.Sequential(nn.ReLU())).graph))

@@ -1,5 +1,6 @@
 """The frontend for TorchScript: scripted, traced, frozen and saved models, and IR text."""
 
+import contextlib
 import dataclasses
 import warnings
 import zipfile
@@ -24,6 +25,7 @@ def load_script(model: Any, name: str | None = None) -> Source:
     """`model` is a `ScriptModule` or a `ScriptFunction`."""
     if not isinstance(model, torch.jit.ScriptModule):
         name = name or model.name
+        _inline_as_usual(model)
         return _source(name, read(model.graph, name), model, None)
     name = name or str(model.original_name)
     native = private.native_module(model)
@@ -32,8 +34,18 @@ def load_script(model: Any, name: str | None = None) -> Source:
         raise PorosError(f"{name} has no forward method; give it one that calls what is to run")
     if private.has_hooks(model):
         raise PorosError(f"{name} has forward hooks; call it from another module and script that")
+    _inline_as_usual(native)
     source = _source(name, read(forward.graph, name, native), forward, native)
     return dataclasses.replace(source, weights=model.state_dict())
+
+
+def _inline_as_usual(model: Any) -> None:
+    """Has TorchScript prepare its graphs now, which it does once, for every module of a type.
+
+    The oracle runs with optimisation off. If that came first, they would stay without inlining.
+    """
+    with private.optimized_execution(True), contextlib.suppress(RuntimeError):
+        model.get_debug_state()  # Raises, after the work, if the model has never run.
 
 
 def load_script_file(path: Path) -> Source:
