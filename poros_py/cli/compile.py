@@ -36,11 +36,14 @@ def compile(
             metavar="FOLDER", help="Write a script there for each network that TensorRT fails on."
         ),
     ] = None,
+    checks: flags.Checks = False,
 ) -> None:
     """Compile a model, compare it with its source, and save it."""
     with working(as_json):
         if output is None and plan is None:
             raise PorosError("there is nowhere to write to; give -o model.poros, or --plan")
+        if checks and plan is not None:
+            raise PorosError("a raw plan cannot raise, so --checks needs -o model.poros alone")
         check_outputs([output, plan, plan and Path(f"{plan}.json")], [model], inputs)
         import_torch()
         from poros_py.cli.models import compilation_of
@@ -56,6 +59,7 @@ def compile(
             torch_ops,
             tune=tune,
             repro_dir=repro_dir,
+            checks=checks,
         )
         compiled = CompiledModel(compilation.finish(TOLERANCES))
         if output is not None:

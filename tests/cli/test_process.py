@@ -53,7 +53,7 @@ def test_the_package_runs_as_a_module():
 def test_a_missing_library_is_named(missing, name, fix):
     doctor, *others = run_without(missing, "doctor --json", "check a.pt", "inspect a.pt", "ops")
     found = {each["subject"]: each for each in json.loads(doctor[1])["findings"]}
-    assert doctor[0] == 1 and found[name]["status"] == "fault" and fix in found[name]["fix"]
+    assert doctor[0] == 1 and found[name]["status"] == "fault" and fix in found[name]["mend"]
     for status, _, errors in others:
         assert status == 2
         assert errors.splitlines()[-1].startswith(f"error: {name} cannot be imported")

@@ -85,7 +85,7 @@ def test_random_ops_draw_as_the_model_does():
 
     x = torch.randn(2, 3)
     compiled = poros.compile(model, (x,), executor="simulator")
-    assert all("random" in fallback.reason for fallback in compiled.report.fallbacks)
+    assert ["random" in fallback.reason for fallback in compiled.report.fallbacks] == [True] * 2
     torch.manual_seed(1)
     expected = model(x)
     torch.manual_seed(1)

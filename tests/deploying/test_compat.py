@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from poros_py import PorosError
+from poros_py import PorosError, replay
 from poros_py import compat as poros
 from poros_py.testing import assert_matches
 
@@ -52,10 +52,23 @@ def test_options(model, rows, options, precision, engines, fallbacks):
     assert_matches(compiled(*inputs), model(*inputs), max_error=2e-3)
 
 
-def test_debug_talks_and_the_workspace_limit_reaches_the_builder(model, rows, capsys):
-    compiled = poros.compile(model, rows(2)[0], {"debug": True, "max_workspace_size": 2**28})
+def test_debug_talks(model, rows, capsys):
+    poros.compile(model, rows(2)[0], {"debug": True})
     assert "Building an engine" in capsys.readouterr().err
-    assert compiled._captured.options.workspace_bytes == 2**28
+
+
+def test_the_workspace_limit_reaches_tensorrts_builder(model, rows, monkeypatch):
+    limits, real = [], replay.config_of
+
+    def config_of(trt, builder, job):
+        config = real(trt, builder, job)
+        limits.append(config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE))
+        return config
+
+    monkeypatch.setattr(replay, "config_of", config_of)
+    monkeypatch.setattr("poros_py.builder.plans.worker_count", lambda _: 0)
+    poros.compile(model, rows(2)[0], {"max_workspace_size": 2**28})
+    assert limits == [2**28]
 
 
 @pytest.mark.parametrize(
