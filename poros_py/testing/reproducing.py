@@ -50,9 +50,9 @@ def leave_folder(error: BaseException, root: Path, project: Path, test: str) -> 
         for stale in (path for pattern in _OWN_FILES for path in folder.glob(pattern)):
             stale.unlink()
         (folder / ".gitignore").write_text("*\n")
-        notes = failure.reproducer(folder, project)
-        lines = [f"pytest {shlex.quote(test)}", "", str(failure), "", *notes, ""]
-        (folder / "README.txt").write_text("\n".join(lines), "utf-8", "backslashreplace")
+        with (folder / "README.txt").open("w", encoding="utf-8", errors="replace") as readme:
+            print(f"pytest {shlex.quote(test)}\n\n{failure}\n", file=readme)
+            print(*failure.reproducer(folder, project), sep="\n", file=readme)
     except Exception as trouble:  # It must not take the place of the test's own failure.
         return f"{folder} is incomplete: {type(trouble).__name__}: {first_line(trouble)}"
     return f"What reproduces this is in {folder}"
@@ -95,7 +95,7 @@ class Evidence:
         captured = known or capture_model(self.given, self.options)
         captured = dataclasses.replace(captured, overrides=[Overrides() for _ in captured.variants])
         with (folder / "model.poros").open("wb") as file:
-            write_model(file, Saved(captured, {}, {}), {})
+            write_model(file, Saved(captured, {}, {}, {}))
         notes = ["model.poros is the captured graph, with its weights."]
         if self.has_other_oracle:
             return notes

@@ -82,7 +82,7 @@ def assert_the_run_is_recorded(project, result, device):
     assert properties(suite) == tests["test_wrong[../a b]"]
     result.stdout.fnmatch_lines(
         [
-            "*poros-failures*",
+            "What reproduces this is in *poros-failures*",
             "Built-in: * used",
             "  used  * activations: *relu*",
             "  never used  activations: *gelu*",
