@@ -44,6 +44,8 @@ class PaddleCase:
     """A tensor is fed as it is. An `Input` gets random values at its min, opt and max shapes."""
     is_legacy: bool = False
     """Whether to build it as Paddle 2 did. The recording then holds its translation."""
+    eager: Callable[..., Any] | None = None
+    """Like `build`, but run eagerly: the oracle for a program that Paddle saves and cannot run."""
 
 
 class Run(NamedTuple):
@@ -120,8 +122,12 @@ def record(case: PaddleCase) -> Recording:
 
     def write(paddle: Any, folder: Path) -> None:
         model = folder / ("legacy.pdmodel" if case.is_legacy else _MODEL)
-        names = _save(paddle, case, model)
-        save_runs(folder, run_model(paddle, model, _feeds(case.inputs), names))
+        names = save_case(paddle, case, model)
+        feeds = _feeds(case.inputs)
+        if case.eager:
+            save_runs(folder, [_run_eagerly(paddle, case.eager, feed) for feed in feeds])
+        else:
+            save_runs(folder, run_model(paddle, model, feeds, names))
         if case.is_legacy:
             convert(model, folder / _MODEL)
 
@@ -149,10 +155,15 @@ def run_model(
         labels = names or [f"output {index}" for index in range(len(outputs))]
         for feed in feeds:
             arrays = {name: x.numpy().copy() for name, x in zip(inputs, feed, strict=True)}
-            results = executor.run(program, feed=arrays, fetch_list=outputs)
+            results = executor.run(program, feed=arrays, fetch_list=outputs, return_numpy=False)
             tensors = (torch.from_numpy(np.array(result)) for result in results)
             runs.append(Run(list(feed), dict(zip(labels, tensors, strict=True))))
     return runs
+
+
+def _run_eagerly(paddle: Any, function: Callable[..., Any], feed: list[Tensor]) -> Run:
+    results = function(paddle, *(paddle.to_tensor(x.numpy()) for x in feed))
+    return Run(feed, {name: torch.from_numpy(y.numpy()) for name, y in results.items()})
 
 
 @contextmanager
@@ -163,12 +174,16 @@ def _static(paddle: Any, model: Path) -> Iterator[Any]:
             stack.enter_context(paddle.pir_utils.OldIrGuard())
         paddle.enable_static()
         stack.callback(paddle.disable_static)
+        # Paddle notes writes in place under the program's address, and crashes if that is reused.
+        recorder = importlib.import_module("paddle.jit.dy2static.parameter_recorder")
+        stack.callback(recorder._global_inplace_map.params_dict.clear)
         stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
         stack.enter_context(paddle.utils.unique_name.guard())
         yield paddle.static.Executor(paddle.CPUPlace())
 
 
-def _save(paddle: Any, case: PaddleCase, model: Path) -> list[str]:
+def save_case(paddle: Any, case: PaddleCase, model: Path) -> list[str]:
+    """Saves the case's program with random weights, and returns the names of its outputs."""
     with _static(paddle, model) as executor:
         program, startup = paddle.static.Program(), paddle.static.Program()
         with paddle.static.program_guard(program, startup):

@@ -237,6 +237,7 @@ def test_the_manuals_rule(own_rules):
         return paddle.nn.functional.maxout(x, 2)
 
     case = PaddleCase("maxout", build, (dynamic_input((1, 2, 3), 4, 2, 2),))
+    del registry.RULES["pd_op.maxout"]
     with pytest.raises(poros.PorosError, match=r"no rule: pd_op.maxout"):
         load_paddle(record(case).model)
     manual = (ROOT / "docs" / "paddle.md").read_text(encoding="utf-8")

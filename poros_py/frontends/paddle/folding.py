@@ -170,6 +170,11 @@ def scale(x: Known, factor: float, *, bias: float, bias_after_scale: bool) -> Kn
     return x
 
 
+@fold("increment")
+def increment(x: Known, *, value: float) -> Known:
+    return scale(x, 1, bias=value, bias_after_scale=True)
+
+
 @fold("cast")
 def cast(x: Known, *, dtype: torch.dtype) -> Known:
     def convert(item: Any) -> Any:

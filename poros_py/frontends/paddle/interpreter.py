@@ -1,5 +1,6 @@
 """Runs a Paddle program as PyTorch calls, on real tensors or under `torch.export`."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,19 +12,21 @@ from torch import Tensor
 
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.control_flow import branch, loop
+from poros_py.frontends.paddle.arrays import Listed, require
+from poros_py.frontends.paddle.carrying import Captured, Carrier
 from poros_py.frontends.paddle.program import OMITTED, Block, Op, Program
 from poros_py.frontends.paddle.registry import FOLDS, RULES, NotFoldable, rule_name
 from poros_py.frontends.paddle.values import (
     MAX_KNOWN_ELEMENTS,
+    MAX_UNROLLED_STEPS,
     Known,
     Value,
     as_tensors,
-    replace_traced,
 )
 from poros_py.frontends.source import DeclaredInput
 from poros_py.graph.origin import coming_from
+from poros_py.graph.torch_private import is_recording
 
-MAX_UNROLLED_STEPS = 64
 _CONTROL_FLOW = ("pd_op.if", "pd_op.while")
 _LAYERS_SHOWN = 3
 
@@ -35,7 +38,6 @@ class PaddleModule(torch.nn.Module):
 
     def __init__(self, program: Program, weights: dict[str, Tensor]) -> None:
         super().__init__()
-        _refuse_unknown_ops(program)
         self.training = False
         self.program = program
         self.constants: Scope = {OMITTED: None}
@@ -66,7 +68,7 @@ class PaddleModule(torch.nn.Module):
             _check_input(self.program.file, declared, given)
         weights = {value: getattr(self, name) for value, name in self.buffer_names.items()}
         device = next((t.device for t in (*inputs, *weights.values())), torch.device("cpu"))
-        runner = _Runner(self.program.file, device)
+        runner = _Runner(self.program, device)
         outputs = runner.tensors(runner.block(self.program.body, self.constants | weights, inputs))
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -87,7 +89,7 @@ def _check_input(file: str, declared: DeclaredInput, given: object) -> None:
     )
 
 
-def _refuse_unknown_ops(program: Program) -> None:
+def refuse_unknown_ops(program: Program) -> None:
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for op in program.body.walk():
         if op.name not in _CONTROL_FLOW and rule_name(op.name) not in RULES:
@@ -110,8 +112,12 @@ class _OpError(PorosError):
 
 @dataclass(frozen=True)
 class _Runner:
-    file: str
+    program: Program
     device: torch.device
+
+    @property
+    def file(self) -> str:
+        return self.program.file
 
     def tensors(self, values: Sequence[Value]) -> tuple[Tensor, ...]:
         tensors = tuple(as_tensors(value, self.device) for value in values)
@@ -158,6 +164,7 @@ class _Runner:
             results = self.apply(op, operands)
             results = results if isinstance(results, tuple) else (results,)
             scope.update(zip(op.results, results, strict=False))
+            scope[OMITTED] = None  # An op may write in place to an operand that is left out.
 
     def apply(self, op: Op, operands: Sequence[Value]) -> Any:
         name = rule_name(op.name)
@@ -170,60 +177,79 @@ class _Runner:
         then, otherwise = op.blocks
         if (known := _truth(condition)) is not None:
             return self.block(then if known else otherwise, scope, (), op.overwrites)
-        outer = _Captured(op.captures, scope)
+        outer, carrier = Captured(op.captures, scope), Carrier(self.device)
+        is_read = [value in self.program.read for value in (*op.results, *op.overwrites)]
 
         def arm(block: Block) -> Any:
-            return lambda *operands: self.tensors(
-                self.block(block, outer.scope(operands), (), op.overwrites)
-            )
+            def run(*operands: Any) -> tuple[Any, ...]:
+                results = self.block(block, outer.scope(operands), (), op.overwrites)
+                return carrier.flatten(_only(is_read, results))
 
-        (tested,) = self.tensors([condition])
-        return branch(tested.reshape(()), arm(then), arm(otherwise), outer.operands)
+            return run
+
+        tested = as_tensors(condition, self.device).reshape(())
+        arms = arm(then), arm(otherwise)
+        return carrier.unflatten(carrier.settle(lambda: branch(tested, *arms, outer.operands)))
 
     def loop(self, op: Op, scope: Scope, *start: Value) -> Sequence[Value]:
         (body,) = op.blocks
-        count = len(start)
+        count, read = len(start), self.program.read
+        variables = zip(body.arguments, op.results, strict=True)
+        # Paddle carries every variable that the body sets, though few outlive their step.
+        is_read = [True, *(not read.isdisjoint(ids) for ids in variables)]
+        is_read += [True] * len(op.overwrites)
 
         def step(state: Sequence[Value], outer: Scope) -> list[Value]:
             """The state is the condition, the loop's values, and the outer ones it overwrites."""
             outer = outer | dict(zip(op.overwrites, state[count:], strict=True))
-            return self.block(body, outer, state[1:count], op.overwrites)
+            return _only(is_read, self.block(body, outer, state[1:count], op.overwrites))
 
-        state = [*start, *self.look_up(op.overwrites, scope)]
-        for _ in range(MAX_UNROLLED_STEPS):
+        state = _only(is_read, [*self.entering(op, start), *self.look_up(op.overwrites, scope)])
+        for _ in range(MAX_UNROLLED_STEPS) if is_recording() else itertools.count():
             if not _truth(state[0]):
                 break
             state = step(state, scope)
         if _truth(state[0]) is False:
             return state[1:]
-        outer = _Captured([value for value in op.captures if value not in op.overwrites], scope)
+        outer = Captured([value for value in op.captures if value not in op.overwrites], scope)
+        carrier = Carrier(self.device, state)
 
-        def carry(state: Sequence[Value]) -> tuple[Tensor, ...]:
-            condition, *values = self.tensors(state)
+        def carry(state: Sequence[Value]) -> tuple[Any, ...]:
+            condition, *values = carrier.flatten(state)
             return condition.reshape(()), *values
 
-        def run(*values: Any) -> tuple[Tensor, ...]:
-            return carry(step(values[: len(state)], outer.scope(values[len(state) :])))
+        def run(*values: Any) -> tuple[Any, ...]:
+            carried, operands = values[: 2 * len(state)], values[2 * len(state) :]
+            return carry(step(carrier.unflatten(carried), outer.scope(operands)))
 
-        return loop(lambda condition, *_: condition.clone(), run, carry(state), outer.operands)[1:]
+        def trace() -> Sequence[Any]:
+            return loop(lambda condition, *_: condition.clone(), run, carry(state), outer.operands)
+
+        return carrier.unflatten(carrier.settle(trace))[1:]
+
+    def entering(self, op: Op, start: Sequence[Value]) -> list[Any]:
+        """A loop's first state, with a stand-in for each variable that the loop sets first."""
+        condition, *values = list[Any](start)
+        for index, declared in op.attributes["unset"].items():
+            values[index] = None if declared else Listed()
+            if declared and op.blocks[0].arguments[index] in self.program.read:
+                dtype, dims = declared
+                values[index] = torch.zeros(list(map(abs, dims)), dtype=dtype, device=self.device)
+        needed = self.program.always_read.intersection(
+            op.results[i] for i in op.attributes["unset"]
+        )
+        if needed and not _truth(condition):
+            message = f"the loop at {op.layer} ran no step, so a variable that it sets has no value"
+            require(as_tensors(condition, self.device), message)
+        return [condition, *values]
+
+
+def _only(wanted: Sequence[bool], values: Sequence[Value]) -> list[Value]:
+    return [value if is_wanted else None for is_wanted, value in zip(wanted, values, strict=True)]
 
 
 def _truth(condition: Value) -> bool | None:
     """None where it cannot be told before the model runs."""
     if isinstance(condition, Known) and condition.is_constant:
         return bool(condition.items[0])
-    return None
-
-
-class _Captured:
-    """Outer values as the flat operands of a block, whose graph cannot reach outside itself."""
-
-    def __init__(self, ids: Sequence[int], scope: Scope) -> None:
-        self.values = {OMITTED: None} | {value: scope[value] for value in ids}
-        self.operands: list[Any] = []
-        for value in self.values.values():
-            replace_traced(value, self.operands.append)
-
-    def scope(self, operands: Sequence[Any]) -> Scope:
-        inner = iter(operands)
-        return {key: replace_traced(v, lambda _: next(inner)) for key, v in self.values.items()}
+    return None if is_recording() else bool(condition)

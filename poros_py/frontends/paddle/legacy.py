@@ -1,10 +1,9 @@
 """Has Paddle translate a `.pdmodel`, the protobuf format of Paddle 2, to PIR JSON."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.paddle.params import read_weights, write_weights
@@ -12,8 +11,8 @@ from poros_py.frontends.paddle.program import Program
 from poros_py.frontends.paddle.reader import read_program
 
 
-def translate(model: Path, target: Path) -> tuple[Program, dict[str, torch.Tensor]]:
-    """Writes the program to `target`, and returns it with the weights that it uses."""
+def translate(model: Path, target: Path) -> Program:
+    """Writes the program to `target`, and returns it."""
     if find_spec("paddle") is None:
         raise PorosError(
             f"{model} is in Paddle's legacy format, which only Paddle can translate; "
@@ -39,8 +38,7 @@ def translate(model: Path, target: Path) -> tuple[Program, dict[str, torch.Tenso
         for variable in description.block(0).all_vars()
         if variable.persistable() and variable.type() == core.VarDesc.VarType.DENSE_TENSOR
     ]
-    program = read_program(target, file=str(model))
-    return program, read_weights(model, program.parameters.values(), stored)
+    return replace(read_program(target, file=str(model)), unused=tuple(stored))
 
 
 def _spell_out_reductions(description: Any) -> None:
@@ -58,4 +56,6 @@ def _spell_out_reductions(description: Any) -> None:
 
 def convert(model: Path, target: Path) -> None:
     """Writes the translated program and its weights, as a model that loads without Paddle."""
-    write_weights(target.with_suffix(".pdiparams"), translate(model, target)[1])
+    program = translate(model, target)
+    weights = read_weights(model, program.parameters.values(), program.unused)
+    write_weights(target.with_suffix(".pdiparams"), weights)

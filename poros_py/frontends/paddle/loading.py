@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from poros_py.errors import PorosError
-from poros_py.frontends.paddle.interpreter import PaddleModule
+from poros_py.frontends.paddle.interpreter import PaddleModule, refuse_unknown_ops
 from poros_py.frontends.paddle.legacy import translate
 from poros_py.frontends.paddle.live import is_layer, run_layer, save_layer
 from poros_py.frontends.paddle.params import read_weights
@@ -50,9 +50,11 @@ def load_paddle(model: object, inputs: Sequence[DeclaredInput] | None = None) ->
 def _read(path: Path, file: str | None = None) -> PaddleModule:
     if path.suffix == ".json":
         program = read_program(path, file)
-        return PaddleModule(program, read_weights(path, program.parameters.values()))
-    with TemporaryDirectory() as scratch:
-        return PaddleModule(*translate(path, Path(scratch, "model.json")))
+    else:
+        with TemporaryDirectory() as scratch:
+            program = translate(path, Path(scratch, "model.json"))
+    refuse_unknown_ops(program)
+    return PaddleModule(program, read_weights(path, program.parameters.values(), program.unused))
 
 
 def _find_program(path: Path) -> Path:

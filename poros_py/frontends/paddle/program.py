@@ -83,3 +83,24 @@ class Program:
     parameters: dict[int, Parameter]
     body: Block
     """Its arguments are the inputs, and its results the outputs."""
+    unused: tuple[str, ...] = ()
+    """Names that are no `parameters`, and that the weights file may hold all the same."""
+
+    @cached_property
+    def read(self) -> frozenset[int]:
+        """The values that any op reads or any block gives."""
+        ops = list(self.body.walk())
+        given = (value for op in ops for block in op.blocks for value in block.results)
+        return frozenset(
+            [*(value for op in ops for value in op.operands), *given, *self.body.results]
+        )
+
+    @cached_property
+    def always_read(self) -> frozenset[int]:
+        """The outputs, and the values that a plain op of their own block reads."""
+        blocks = [self.body, *(block for op in self.body.walk() for block in op.blocks)]
+        found = set(self.body.results)
+        for block in blocks:
+            own = {value for op in block.ops for value in op.results}
+            found.update(*(own.intersection(op.operands) for op in block.ops if not op.blocks))
+        return frozenset(found)

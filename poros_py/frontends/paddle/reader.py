@@ -36,7 +36,14 @@ _OPTIMIZERS = {
     f"pd_op.{name}_" for name in ("sgd", "momentum", "adam", "adamw", "adagrad", "rmsprop", "lamb")
 }
 # Any other op whose name ends in an underscore overwrites its first operand.
-_OVERWRITTEN_OPERAND = {"pd_op.assign_out_": 1, "pd_op.where_": 1, "pd_op.batch_norm_": None}
+_OVERWRITTEN_OPERAND = {
+    "pd_op.assign_out_": 1,
+    "pd_op.where_": 1,
+    "pd_op.batch_norm_": None,
+    "pd_op.array_pop": 0,
+}
+_UNUSED = "__non_persistable"
+"""Marks a parameter that inference does not use: a recurrent layer's state for dropout."""
 
 T = TypeVar("T")
 
@@ -100,13 +107,26 @@ def _tensor_type(result: dict[str, Any]) -> tuple[torch.dtype, tuple[int, ...]]:
     return _DTYPES[name], shape
 
 
+def _type_if_tensor(result: dict[str, Any]) -> tuple[torch.dtype, tuple[int, ...]] | None:
+    return _tensor_type(result) if result["TT"]["#"] == "0.t_dtensor" else None
+
+
+def _is_placeholder(attributes: dict[str, Any], result: dict[str, Any]) -> bool:
+    """A variable that a loop sets first enters it as a 0-d zero, typed as what it will hold."""
+    if (attributes.get("shape"), attributes.get("value")) != ([], 0):
+        return False
+    return (declared := _type_if_tensor(result)) is None or bool(declared[1])
+
+
 class _Reader:
     def __init__(self) -> None:
         self.parameters: dict[int, Parameter] = {}
         self.inputs: list[tuple[int, int, DeclaredInput]] = []
         self.outputs: list[tuple[int, int]] = []
         self.defined = {OMITTED}
+        self.unused: list[str] = []
         self.op_count = 0
+        self.placeholders: dict[int, dict[str, Any]] = {}
 
     def program(self, document: Any, file: str) -> Program:
         header = _expect(dict, _expect(dict, document)["base_code"])
@@ -127,7 +147,8 @@ class _Reader:
         body = Block(
             tuple(value for _, value, _ in inputs), top.ops, tuple(value for _, value in outputs)
         )
-        return Program(file, tuple(declared for *_, declared in inputs), self.parameters, body)
+        declared = tuple(declared for *_, declared in inputs)
+        return Program(file, declared, self.parameters, body, tuple(self.unused))
 
     def blocks(self, owner: dict[str, Any], scope: dict[int, int], depth: int) -> tuple[Block, ...]:
         return tuple(
@@ -162,7 +183,11 @@ class _Reader:
     def parameter(self, raw: dict[str, Any], scope: dict[int, int]) -> None:
         result = _expect(dict, raw["O"])
         name = _expect(str, _expect(list, raw["A"])[3])
-        self.parameters[self.define(result["%"], scope)] = Parameter(name, *_tensor_type(result))
+        value = self.define(result["%"], scope, OMITTED if _UNUSED in name else None)
+        if value == OMITTED:
+            self.unused.append(name)
+        else:
+            self.parameters[value] = Parameter(name, *_tensor_type(result))
 
     def op(self, raw: dict[str, Any], scope: dict[int, int], depth: int) -> Op | None:
         """Returns None for an op that only declares an input or an output."""
@@ -191,6 +216,14 @@ class _Reader:
         if depth == 0 and name == "pd_op.fetch":
             self.outputs.append((_expect(int, attributes["col"]), operands[0]))
             return None
+        if name == "pd_op.full" and _is_placeholder(attributes, declared[0]):
+            self.placeholders[results[0]] = declared[0]
+        if name == "pd_op.while":
+            attributes["unset"] = {
+                index: _type_if_tensor(self.placeholders[value])
+                for index, value in enumerate(operands[1:])
+                if value in self.placeholders
+            }
         self.op_count += 1
         layer = _expect(str, attributes.get("struct_name", "/"))
         if layer == "/":
@@ -201,7 +234,7 @@ class _Reader:
         """The operand whose storage the op's first result shares, if any."""
         if name in ("pd_op.share_data", "pd_op.share_data_"):
             return operands[0]
-        index = _OVERWRITTEN_OPERAND.get(name, 0) if name.endswith("_") else None
+        index = _OVERWRITTEN_OPERAND.get(name, 0 if name.endswith("_") else None)
         if index is None:
             return None
         if parameter := self.parameters.get(operands[index]):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 import torch
 
 from poros_py.errors import PorosError
+from poros_py.frontends.paddle.arrays import Array
 from poros_py.frontends.paddle.values import (
     Index,
     Known,
@@ -53,7 +54,7 @@ class Rule:
         return self.function(*arguments, **keywords)
 
     def convert(self, value: Value, annotation: Any, device: torch.device) -> Any:
-        if value is None or annotation == Value:
+        if value is None or annotation in (Value, Array, object):
             return value
         if isinstance(annotation, UnionType) and get_args(annotation)[1:] == (NoneType,):
             annotation = get_args(annotation)[0]

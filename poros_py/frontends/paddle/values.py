@@ -5,18 +5,20 @@ and symbolic sizes is what lets one graph serve a range of shapes.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from poros_py.errors import PorosError
 
 MAX_KNOWN_ELEMENTS = 16
 """Longer constants are data, not shapes."""
+MAX_UNROLLED_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,17 @@ class Known:
         return all(is_number(item) for item in self.items)
 
 
-Value: TypeAlias = Tensor | Known | list[Any] | None
+@dataclass(frozen=True)
+class Stacked:
+    """A vector of integers, kept apart so that those that are known stay known."""
+
+    parts: list[Any]
+
+
+SUCCESSORS = WeakTensorKeyDictionary()
+"""For an integer tensor computed as `i + 1`, the tensor `i`."""
+
+Value: TypeAlias = Tensor | Known | Stacked | list[Any] | None
 Scalar: TypeAlias = Tensor | float
 """A number where it is known, and otherwise a 0-d tensor."""
 Index: TypeAlias = Tensor | int
@@ -55,7 +67,7 @@ Index: TypeAlias = Tensor | int
 
 def is_number(item: object) -> bool:
     """Whether `item` is a plain Python number, so that testing it adds no guard."""
-    return type(item) in (bool, int, float)
+    return type(item) in (bool, int, float, complex)
 
 
 def _stored(item: Any, dtype: torch.dtype) -> Any:
@@ -67,6 +79,8 @@ def _stored(item: Any, dtype: torch.dtype) -> Any:
     if dtype == torch.float32:
         with np.errstate(over="ignore"):
             return float(np.float32(item))
+    if isinstance(item, complex):
+        return item
     if dtype.is_floating_point or dtype.is_complex:
         return float(item)
     limits = torch.iinfo(dtype)
@@ -78,6 +92,8 @@ def _stored(item: Any, dtype: torch.dtype) -> Any:
 def as_tensors(value: Value, device: torch.device) -> Any:
     if isinstance(value, list):
         return [as_tensors(item, device) for item in value]
+    if isinstance(value, Stacked):
+        return torch.stack(as_tensors(value.parts, device))
     if not isinstance(value, Known):
         return value
     items, shape = value.items, value.array.shape
@@ -98,6 +114,8 @@ def as_scalars(value: Value, device: torch.device) -> list[Any]:
     """The elements in order: numbers where they are known, and otherwise 0-d tensors."""
     if isinstance(value, list):
         return [scalar for item in value for scalar in as_scalars(item, device)]
+    if isinstance(value, Stacked):
+        return as_scalars(value.parts, device)
     if isinstance(value, Known):
         return [
             _filled((), item, value.dtype, device) if isinstance(item, Ratio) else item
@@ -105,6 +123,8 @@ def as_scalars(value: Value, device: torch.device) -> list[Any]:
         ]
     if value is None:
         return []
+    if not value.dim():
+        return [value]
     return [value.reshape(())] if math.prod(value.shape) == 1 else list(value.flatten().unbind())
 
 
@@ -119,14 +139,3 @@ def as_float(scalar: Any) -> float:
     if not is_number(scalar):
         raise PorosError("a float that it needs depends on the inputs; make that a constant")
     return float(scalar)
-
-
-def replace_traced(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """`value` with each tensor and symbolic size in it replaced, in a fixed order."""
-    if isinstance(value, list):
-        return [replace_traced(item, replace) for item in value]
-    if isinstance(value, Known):
-        return Known.of(replace_traced(value.items, replace), value.array.shape, value.dtype)
-    if isinstance(value, Ratio):
-        return Ratio(*replace_traced([value.numerator, value.denominator], replace))
-    return value if value is None or is_number(value) else replace(value)

@@ -101,3 +101,22 @@ def dropout(x: Tensor, seed: Tensor | None, p: float, *, is_test: bool, mode: st
     if not is_test and p:
         raise ValueError("it is in training mode; call eval() on the model before saving it")
     return x if mode == "upscale_in_train" else x * (1 - p)
+
+
+@paddle_rule("rrelu")
+def rrelu(x: Tensor, *, lower: float, upper: float, is_test: bool) -> Tensor:
+    if not is_test:
+        raise ValueError("it is in training mode; call eval() on the model before saving it")
+    return F.leaky_relu(x, (lower + upper) / 2)
+
+
+@paddle_rule("maxout")
+def maxout(x: Tensor, *, groups: int, axis: int) -> Tensor:
+    axis %= x.dim()
+    return x.unflatten(axis, (-1, groups)).amax(axis + 1)
+
+
+@paddle_rule("swiglu")
+def swiglu(x: Tensor, y: Tensor | None) -> Tensor:
+    gate, value = x.chunk(2, -1) if y is None else (x, y)
+    return F.silu(gate) * value

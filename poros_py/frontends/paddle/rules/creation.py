@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poros_py.frontends.paddle.arrays import require
 from poros_py.frontends.paddle.registry import paddle_rule
 from poros_py.frontends.paddle.rules.elementwise import in_dtype
 from poros_py.frontends.paddle.values import (
     MAX_KNOWN_ELEMENTS,
+    MAX_UNROLLED_STEPS,
     Known,
     Scalar,
     Value,
@@ -35,7 +37,7 @@ def pick(parts: Value, *, index: int) -> Value:
     return unpack(parts)[index]
 
 
-@paddle_rule("assign", "assign_out_", "share_data")
+@paddle_rule("assign", "assign_out_", "share_data", "assign_array")
 def assign(x: Value, overwritten: Value = None) -> Value:
     # No rule writes into a tensor, so a copy can be the value itself.
     return x
@@ -43,9 +45,10 @@ def assign(x: Value, overwritten: Value = None) -> Value:
 
 @paddle_rule("assign_value")
 def assign_value(
-    overwritten: Value = None, *, shape: list[int], dtype: torch.dtype, values: list[float]
+    overwritten: Value = None, *, shape: list[int], dtype: torch.dtype, values: list[Any]
 ) -> Known:
-    return Known.of(values, shape, dtype)
+    # A complex number is saved as a pair.
+    return Known.of((complex(*x) if isinstance(x, list) else x for x in values), shape, dtype)
 
 
 @paddle_rule("full_int_array")
@@ -96,11 +99,16 @@ def full_batch_size_like(
 @paddle_rule("arange")
 def arange(
     start: Scalar, end: Scalar, step: Scalar, *, dtype: torch.dtype, device: torch.device
-) -> Tensor:
+) -> Tensor | Known:
     bounds: tuple[Any, Any, Any] = (start, end, step)
+    is_counting = all(type(bound) is int for bound in bounds) and not dtype.is_floating_point
+    if is_counting and 0 < len(steps := range(*bounds)) <= MAX_UNROLLED_STEPS:
+        # `for i in range(n)` is saved as a loop over such a tensor.
+        return Known.of(steps, (len(steps),), dtype)
     if not any(isinstance(bound, Tensor) for bound in bounds):
         return torch.arange(*bounds, dtype=dtype, device=device)
     count = as_int(torch.as_tensor((end - start) / step).ceil().clamp(min=0))
+    torch._check(count >= 0)
     return (torch.arange(count, device=device) * step + start).to(dtype)
 
 
@@ -134,3 +142,50 @@ def shape64(x: Tensor) -> Known:
 @paddle_rule("numel")
 def numel(x: Tensor) -> Known:
     return Known.of([math.prod(x.shape)], (), torch.int64)
+
+
+@paddle_rule("is_empty")
+def is_empty(x: Tensor) -> Tensor:
+    return torch.full((), x.numel(), device=x.device) == 0
+
+
+@paddle_rule("empty")
+def empty(shape: list[int], *, dtype: torch.dtype, device: torch.device) -> Tensor | Known:
+    # Zeros, so that a result never depends on what was in memory.
+    return full_with_tensor(0, shape, dtype=dtype, device=device)
+
+
+@paddle_rule("empty_like")
+def empty_like(x: Tensor, *, dtype: torch.dtype | None) -> Tensor | Known:
+    return full_like(x, 0, dtype=dtype)
+
+
+@paddle_rule("logspace")
+def logspace(
+    start: Scalar,
+    stop: Scalar,
+    count: int,
+    base: Scalar,
+    *,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    start, stop, base = (in_dtype(each, dtype) for each in (start, stop, base))
+    return torch.pow(base, linspace(start, stop, count, dtype=torch.float64, device=device)).to(
+        dtype
+    )
+
+
+@paddle_rule("range_v2")
+def closed_range(
+    start: Scalar, end: Scalar, step: Scalar, *, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    count = as_int((end - start) / step) + 1
+    torch._check(count >= 0)
+    return (torch.arange(count, device=device) * step + start).to(dtype)
+
+
+@paddle_rule("assert")
+def assert_(condition: Tensor, shown: Value) -> tuple[()]:
+    require(condition.all(), "an assert of the Paddle program failed")
+    return ()

@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from poros_py.frontends.paddle import custom_ops
+from poros_py.frontends.paddle.custom_ops.roi_align import image_of_each
 from poros_py.frontends.paddle.registry import paddle_rule
+from poros_py.frontends.paddle.rules.nms import required_counts
 from poros_py.frontends.paddle.rules.resize import sample_at
+from poros_py.frontends.stand_ins import depends_on_data
 
 
 def _cells(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,6 +42,71 @@ def anchor_generator(
     grid = torch.stack(torch.broadcast_tensors(*centres, *centres), -1)
     anchors = grid[:, :, None] + x.new_tensor(corners)
     return anchors, x.new_tensor(variances).expand(anchors.shape)
+
+
+@paddle_rule("prior_box")
+def prior_box(
+    x: Tensor,
+    image: Tensor,
+    *,
+    min_sizes: list[float],
+    max_sizes: list[float],
+    aspect_ratios: list[float],
+    variances: list[float],
+    flip: bool,
+    clip: bool,
+    step_w: float,
+    step_h: float,
+    offset: float,
+    min_max_aspect_ratios_order: bool,
+) -> tuple[Tensor, Tensor]:
+    ratios = [1.0]
+    for ratio in aspect_ratios:
+        if all(abs(ratio - known) >= 1e-6 for known in ratios):
+            ratios += [ratio, 1 / ratio] if flip else [ratio]
+    sides = []
+    for index, size in enumerate(min_sizes):
+        square, *oblong = [(size * math.sqrt(ratio), size / math.sqrt(ratio)) for ratio in ratios]
+        larger = [(math.sqrt(size * max_sizes[index]),) * 2] if max_sizes else []
+        sides += [square, *(larger + oblong if min_max_aspect_ratios_order else oblong + larger)]
+    lows, highs = [], []
+    for axis, (cell, step) in enumerate(zip(_cells(x), (step_w, step_h), strict=True)):
+        pixels = torch.full((), image.shape[3 - axis], dtype=x.dtype, device=x.device)
+        centre = (cell[..., None] + offset) * (
+            step if step_w and step_h else pixels / x.shape[3 - axis]
+        )
+        half = x.new_tensor([side[axis] / 2 for side in sides])
+        lows.append((centre - half) / pixels)
+        highs.append((centre + half) / pixels)
+    boxes = torch.stack(torch.broadcast_tensors(*lows, *highs), -1)
+    return boxes.clamp(0, 1) if clip else boxes, x.new_tensor(variances).expand(boxes.shape)
+
+
+@paddle_rule("box_coder")
+def box_coder(
+    priors: Tensor,
+    variances: Tensor | None,
+    targets: Tensor,
+    *,
+    code_type: str,
+    box_normalized: bool,
+    axis: int,
+    variance: list[float],
+) -> Tensor:
+    edge = int(not box_normalized)
+    if variances is None:
+        variances = priors.new_tensor(variance or [1] * 4)[None]
+    if code_type == "decode_center_size" and axis == 1:
+        priors, variances = priors[:, None], variances[:, None]
+    sides = priors[..., 2:] - priors[..., :2] + edge
+    centres = priors[..., :2] + sides / 2
+    if code_type == "encode_center_size":
+        low, high = targets[:, None, :2], targets[:, None, 2:]
+        shifts, scales = ((high + low) / 2 - centres) / sides, (high - low + edge) / sides
+        return torch.cat([shifts, scales.abs().log()], -1) / variances
+    deltas = targets * variances
+    centres, halves = deltas[..., :2] * sides + centres, deltas[..., 2:].exp() * sides / 2
+    return torch.cat([centres - halves, centres + halves - edge], -1)
 
 
 @paddle_rule("yolo_box")
@@ -80,7 +149,7 @@ def yolo_box(
 def roi_align(
     x: Tensor,
     boxes: Tensor,
-    boxes_per_image: Tensor,
+    counts: Tensor | None,
     *,
     pooled_height: int,
     pooled_width: int,
@@ -88,8 +157,11 @@ def roi_align(
     sampling_ratio: int,
     aligned: bool,
 ) -> Tensor:
-    if sampling_ratio <= 0:
-        raise ValueError("its sample count depends on each box; save it with sampling_ratio > 0")
+    counts = required_counts(counts)
+    if sampling_ratio <= 0 or depends_on_data(boxes.shape[0]) or not boxes.shape[0]:
+        settings = (pooled_height, pooled_width, spatial_scale, sampling_ratio, aligned)
+        pooled: Tensor = custom_ops.roi_align.roi_align(x, boxes, counts, *settings)
+        return pooled
     boxes = boxes * spatial_scale - (0.5 if aligned else 0)
 
     def positions(axis: int, bins: int) -> Tensor:
@@ -105,7 +177,7 @@ def roi_align(
     everywhere = (p.flatten(1).expand(x.shape[0], -1, -1) for p in (rows, columns))
     sampled = sample_at(x, next(everywhere), next(everywhere), "border")
     box = torch.arange(boxes.shape[0], device=x.device)
-    image = (box[:, None] >= boxes_per_image.cumsum(0)).sum(1)
+    image = image_of_each(boxes, counts)
     own = sampled.transpose(1, 2)[image, box].unflatten(2, rows.shape[1:])
     is_outside = (rows < -1) | (rows > x.shape[2]) | (columns < -1) | (columns > x.shape[3])
     return F.avg_pool2d(own.masked_fill(is_outside[:, None], 0), sampling_ratio)

@@ -8,9 +8,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from poros_py.frontends.paddle.registry import paddle_rule
-from poros_py.frontends.paddle.values import Scalar, as_int, is_number
+from poros_py.frontends.paddle.values import SUCCESSORS, Scalar, as_int, is_number
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "as_complex": lambda x: torch.complex(x[..., 0], x[..., 1]),
+    "as_real": lambda x: torch.stack([x.real, x.imag], -1),
+    "conj": torch.conj_physical,
+    "erfinv": lambda x: torch.erfinv(x.clamp(-1, 1)),
+    "gammaln": torch.lgamma,
+    "i0e": torch.special.i0e,
+    "i1": torch.special.i1,
+    "i1e": torch.special.i1e,
     "hardswish": F.hardswish,
     "logsigmoid": F.logsigmoid,
     "relu6": F.relu6,
@@ -22,6 +30,9 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "elementwise_pow": torch.pow,
     "equal": torch.eq,
+    "copysign": lambda x, y: torch.copysign(x, y).to(x.dtype),
+    "gammaincc": lambda x, y: torch.special.gammaincc(x, y).masked_fill((x <= 0) | (y <= 0), 1),
+    "heaviside": lambda x, y: torch.where(x == 0, y, (x > 0).to(x.dtype)),
     "greater_equal": torch.ge,
     "greater_than": torch.gt,
     "less_equal": torch.le,
@@ -33,11 +44,11 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _UNARY_AS_IN_TORCH = """
     abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp expm1 floor isfinite
     isinf isnan log log10 log1p log2 logical_not reciprocal relu rsqrt sigmoid sign sin sinh sqrt
-    square tan tanh trunc
+    square tan tanh trunc angle digamma i0 imag lgamma real
 """
 _BINARY_AS_IN_TORCH = """
     add atan2 bitwise_and bitwise_or bitwise_xor floor_divide logical_and logical_or logical_xor
-    maximum minimum remainder
+    maximum minimum remainder complex fmax fmin nextafter
 """
 
 
@@ -85,6 +96,9 @@ def power(x: Tensor, *, y: float) -> Tensor:
 @paddle_rule("scale")
 def scale(x: Tensor, factor: Scalar, *, bias: float, bias_after_scale: bool) -> Tensor:
     factor, shift = in_dtype(factor, x.dtype), in_dtype(bias, x.dtype)
+    if not x.dim() and not x.is_floating_point() and is_number(factor) and factor == shift == 1:
+        SUCCESSORS[following := x + 1] = x
+        return following
     if shift and not bias_after_scale:
         x = x + shift
     if not (is_number(factor) and factor == 1):
@@ -127,3 +141,56 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 @paddle_rule("masked_fill")
 def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     return torch.where(mask, value.to(x.dtype), x)
+
+
+@paddle_rule("lerp")
+def lerp(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    return x + weight * (y - x)
+
+
+@paddle_rule("logit")
+def logit(x: Tensor, *, eps: float) -> Tensor:
+    return torch.logit(x, eps or None)
+
+
+@paddle_rule("polygamma")
+def polygamma(x: Tensor, *, n: int) -> Tensor:
+    return torch.polygamma(n, x)
+
+
+@paddle_rule("isclose")
+def isclose(x: Tensor, y: Tensor, rtol: float, atol: float, *, equal_nan: bool) -> Tensor:
+    return torch.isclose(x, y, rtol, atol, equal_nan)
+
+
+@paddle_rule("allclose")
+def allclose(x: Tensor, y: Tensor, rtol: float, atol: float, *, equal_nan: bool) -> Tensor:
+    return torch.isclose(x, y, rtol, atol, equal_nan).all()
+
+
+@paddle_rule("equal_all")
+def equal_all(x: Tensor, y: Tensor) -> Tensor:
+    if x.shape != y.shape:
+        return x.new_zeros((), dtype=torch.bool)
+    # Paddle takes floats within 1e-8 as equal.
+    return ((x == y) | ((x - y).abs() < 1e-8) if x.is_floating_point() else x == y).all()
+
+
+def _is_in_range(x: Tensor, amount: Tensor) -> Tensor:
+    return (amount >= 0) & (amount < 8 * x.element_size())
+
+
+@paddle_rule("bitwise_left_shift")
+def left_shift(x: Tensor, amount: Tensor) -> Tensor:
+    return torch.where(_is_in_range(x, amount), x << amount, 0)
+
+
+@paddle_rule("bitwise_right_shift")
+def right_shift(x: Tensor, amount: Tensor, *, is_arithmetic: bool) -> Tensor:
+    top = 8 * x.element_size() - 1
+    if is_arithmetic and x.is_signed():
+        return x >> torch.where(_is_in_range(x, amount), amount, top)
+    shifted = x >> amount
+    if x.is_signed():  # Clears the copies of the sign bit.
+        shifted = shifted & ~(torch.full_like(x, -(1 << top)) >> amount << 1)
+    return torch.where(_is_in_range(x, amount), shifted, 0)

@@ -81,3 +81,52 @@ def nonzero(x: Tensor) -> Tensor:
 @paddle_rule("masked_select")
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.masked_select(mask)
+
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "multiply": "prod"}
+
+
+@paddle_rule("put_along_axis")
+def put_along_axis(
+    x: Tensor, index: Tensor, values: Tensor, *, axis: int, reduce: str, include_self: bool = True
+) -> Tensor:
+    index, values = _from_start(index, x.shape[axis]), values.to(x.dtype)
+    if reduce == "assign":
+        return x.scatter(axis, index, values)
+    how = _REDUCTIONS.get(reduce, reduce)
+    return x.scatter_reduce(axis, index, values, how, include_self=include_self)
+
+
+@paddle_rule("index_add")
+def index_add(x: Tensor, index: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    return x.index_add(axis, _from_start(index, x.shape[axis]), values)
+
+
+@paddle_rule("multiplex")
+def multiplex(choices: list[Tensor], index: Tensor) -> Tensor:
+    rows = torch.arange(index.shape[0], device=index.device)
+    return torch.stack(choices)[index.flatten().long(), rows]
+
+
+@paddle_rule("repeat_interleave_with_tensor_index")
+def repeat_by_tensor(x: Tensor, repeats: Tensor, *, axis: int) -> Tensor:
+    return x.index_select(axis, torch.repeat_interleave(repeats.long()))
+
+
+@paddle_rule("shard_index")
+def shard_index(
+    ids: Tensor, *, index_num: int, nshards: int, shard_id: int, ignore_value: int
+) -> Tensor:
+    size = -(-index_num // nshards)
+    return torch.where(ids // size == shard_id, ids % size, ignore_value)
+
+
+@paddle_rule("gather_tree")
+def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
+    """Follows each beam back from its last step."""
+    beams = torch.arange(ids.shape[2], device=ids.device).expand(ids.shape[1:])
+    steps = []
+    for step in reversed(range(ids.shape[0])):
+        steps.append(ids[step].gather(1, beams))
+        beams = parents[step].gather(1, beams).long()
+    return torch.stack(steps[::-1])

@@ -117,3 +117,22 @@ def _windowed(
         end = (start + k).clamp(max=x.shape[axis] + (0 if exclusive else before))
         counts.append(along(end - (start.clamp(min=0) if exclusive else start), axis, y))
     return y * math.prod(kernel) / math.prod(counts)
+
+
+@paddle_rule("lp_pool2d")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[int],
+    ceil_mode: bool,
+    data_format: str,
+    padding_algorithm: str,
+    norm_type: float,
+) -> Tensor:
+    x = channels_first(x, data_format)
+    padding = resolve_padding(x, kernel_size, strides, paddings, padding_algorithm)
+    padded = pad(x**norm_type, reaching(x, padding, kernel_size, strides, ceil_mode))
+    sums = F.avg_pool2d(padded, kernel_size, strides) * math.prod(kernel_size)
+    return in_layout(sums ** (1 / norm_type), data_format)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,14 +81,8 @@ def p_norm(x: Tensor, *, porder: float, axis: int, keepdim: bool, asvector: bool
 
 @paddle_rule("cumsum")
 def cumsum(x: Tensor, axis: int, *, flatten: bool, exclusive: bool, reverse: bool) -> Tensor:
-    if flatten:
-        x, axis = x.flatten(), 0
-    x = x.flip(axis) if reverse else x
-    if exclusive:
-        first = torch.zeros_like(x.narrow(axis, 0, 1))
-        x = torch.cat([first, x], axis).narrow(axis, 0, x.shape[axis])
-    sums = x.cumsum(axis, dtype=x.dtype)
-    return sums.flip(axis) if reverse else sums
+    x, axis = (x.flatten(), 0) if flatten else (x, axis)
+    return _scan(partial(torch.cumsum, dtype=x.dtype), 0, x, axis, exclusive, reverse)
 
 
 @paddle_rule("topk")
@@ -101,3 +97,52 @@ def argsort(
 ) -> tuple[Tensor, Tensor]:
     values, indices = x.sort(dim=axis, descending=descending, stable=stable)
     return values, indices
+
+
+@paddle_rule("mean_all")
+def mean_all(x: Tensor) -> Tensor:
+    return x.mean()
+
+
+@paddle_rule("reduce_as")
+def reduce_as(x: Tensor, target: Tensor) -> Tensor:
+    return x.sum_to_size(target.shape)
+
+
+def _scan(
+    function: Callable[[Tensor, int], Tensor],
+    neutral: float,
+    x: Tensor,
+    axis: int,
+    exclusive: bool,
+    reverse: bool,
+) -> Tensor:
+    dtype, x = x.dtype, x.flip(axis) if reverse else x
+    if exclusive:
+        first = torch.full_like(x.narrow(axis, 0, 1), neutral)
+        x = torch.cat([first, x], axis).narrow(axis, 0, x.shape[axis])
+    running = function(x, axis).to(dtype)
+    return running.flip(axis) if reverse else running
+
+
+@paddle_rule("cumprod")
+def cumprod(x: Tensor, *, dim: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    return _scan(partial(torch.cumprod, dtype=x.dtype), 1, x, dim, exclusive, reverse)
+
+
+@paddle_rule("logcumsumexp")
+def logcumsumexp(x: Tensor, *, axis: int, flatten: bool, exclusive: bool, reverse: bool) -> Tensor:
+    x, axis = (x.flatten(), 0) if flatten else (x, axis)
+    return _scan(torch.logcumsumexp, torch.finfo(x.dtype).min, x, axis, exclusive, reverse)
+
+
+def _running(function: Callable[[Tensor, int], Any]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def rule(x: Tensor, *, axis: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        values, indices = function(x, axis)
+        return values, indices.to(dtype)
+
+    return rule
+
+
+paddle_rule("cummax")(_running(torch.cummax))
+paddle_rule("cummin")(_running(torch.cummin))

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from poros_py.frontends.paddle.registry import paddle_rule
 from poros_py.frontends.paddle.rules.layout import channels_first, in_layout, pad
-from poros_py.frontends.paddle.values import is_number
+from poros_py.frontends.paddle.values import Known, Stacked, Value, as_tensors, is_number
+from poros_py.frontends.stand_ins import depends_on_data, same
 
 
 def _is(size: int, marker: int) -> bool:
@@ -46,6 +47,12 @@ def transpose(x: Tensor, *, perm: list[int]) -> Tensor:
 
 @paddle_rule("expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor:
+    for axis, size in enumerate(shape[len(shape) - x.dim() :]):
+        old = x.shape[axis]
+        if depends_on_data(old) and not (_is(size, -1) or same(old, size)):
+            # PyTorch would take it that a size which depends on data is not 1.
+            torch._check((old == 1) | (old == size))
+            x = x.index_select(axis, torch.arange(size, device=x.device).clamp(max=old - 1))
     return x.expand(shape)
 
 
@@ -70,8 +77,16 @@ def concat(parts: list[Tensor], axis: int) -> Tensor:
 
 
 @paddle_rule("stack")
-def stack(parts: list[Tensor], *, axis: int) -> Tensor:
-    return torch.stack(parts, axis)
+def stack(parts: Value, *, axis: int, device: torch.device) -> Tensor | Stacked:
+    if isinstance(parts, list) and all(map(_is_integer, parts)):
+        return Stacked(parts)
+    return torch.stack(as_tensors(parts, device), axis)
+
+
+def _is_integer(x: Value) -> bool:
+    if not isinstance(x, Known | Tensor) or x.dtype not in (torch.int32, torch.int64):
+        return False
+    return not (x.array if isinstance(x, Known) else x).ndim
 
 
 @paddle_rule("split")
@@ -165,3 +180,8 @@ def temporal_shift(x: Tensor, *, seg_num: int, shift_ratio: float, data_format: 
     padded = pad(clips, [(1, 1), (0, 0), (0, 0), (0, 0)])
     parts = [padded[:, :-2, :first], padded[:, 2:, first:second], clips[:, :, second:]]
     return in_layout(torch.cat(parts, 2).flatten(0, 1), data_format)
+
+
+@paddle_rule("broadcast_tensors")
+def broadcast_tensors(parts: list[Tensor]) -> list[Tensor]:
+    return list(torch.broadcast_tensors(*parts))

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from poros_py.frontends.paddle.arrays import require
 from poros_py.frontends.paddle.registry import paddle_rule
-from poros_py.frontends.paddle.values import Index, Known, as_int, as_tensors, is_number
+from poros_py.frontends.paddle.values import SUCCESSORS, Index, Known, as_int, as_tensors, is_number
+from poros_py.graph.torch_private import is_recording
 
 _OPEN_END = 2**31 - 1
 
@@ -36,7 +38,19 @@ class _Cut(NamedTuple):
         start = torch.as_tensor(self.start).to(torch.int64).reshape(1)
         return torch.where(start < 0, start + x.shape[self.axis], start)
 
+    @property
+    def is_one_row(self) -> bool:
+        """Whether it is `i : i + 1` in a trace. That gets a size of 1, which can broadcast."""
+        is_traced = isinstance(self.end, Tensor) and self.step == 1 and is_recording()
+        return is_traced and not self.is_dropped and SUCCESSORS.get(self.end) is self.start
+
     def read(self, x: Tensor) -> Tensor:
+        if self.is_one_row:
+            position = self.position(x)
+            inside = position.clamp(0, x.shape[self.axis] - 1)
+            message = "a slice [i : i + 1] is empty; keep i inside the axis"
+            require((position == inside) & (self.start != -1), message)
+            return x.index_select(self.axis, inside)
         if not self.is_dropped:
             x = x.flip(self.axis) if self.step < 0 else x
             part: Tensor = torch.ops.aten.slice(x, self.axis, *self.bounds())

@@ -1,0 +1,35 @@
+"""Real models, compiled as they were saved. `graphs/paddle/exported.py` says how to give them."""
+
+import pytest
+
+import poros_py as poros
+from graphs.paddle import exported
+from poros_py.frontends.paddle.reader import read_program
+from poros_py.testing import assert_matches
+from poros_py.verification.comparison import errors
+from poros_py.verification.detections import in_order_of
+
+pytestmark = pytest.mark.slow
+
+SIZED_BY_DATA = ("multiclass_nms3", "matrix_nms", "generate_proposals", "while")
+
+
+@pytest.mark.parametrize("name", exported.names())
+def test_exported_model(name, tmp_path, record_property):
+    recording = exported.record_model(name, tmp_path)
+    compiled = poros.compile(recording.model, exported.ranges(recording), precision="fp32")
+    for run in recording.runs:
+        expected = list(run.outputs.values())
+        assert len(expected[0].unique()) > 100, "the weights let too little through to tell by"
+        results = compiled(*run.inputs)
+        results = in_order_of(list(results) if len(expected) > 1 else [results], expected)
+        assert_matches(results, expected, max_error=2e-4)
+        record_property("float32", errors(results, expected))
+
+    report = compiled.report
+    assert not [each for each in report.fallbacks if "diverge" in each.reason]
+    ops = [op.name.removeprefix("pd_op.") for op in read_program(recording.model).body.walk()]
+    if not set(ops) & set(SIZED_BY_DATA):
+        assert (len(report.engines), report.fallbacks) == (1, [])
+    with_convolutions = [each for each in report.engines if any("conv" in op for op in each.ops)]
+    assert len(with_convolutions) == 1
