@@ -27,7 +27,7 @@ __all__ = ["PorosOptions", "compile", "load", "save"]
 
 @dataclass(slots=True)
 class PorosOptions:
-    """docs/deploying.md says what each option becomes."""
+    """Poros's options. docs/deploying.md says what each becomes."""
 
     device: str = "GPU"
     debug: bool = False
@@ -47,7 +47,10 @@ def compile(
     prewarm_inputs: Any,
     options: PorosOptions | Mapping[str, Any] | None = None,
 ) -> CompiledModel:
-    """`prewarm_inputs` lists tuples of arguments: with `is_dynamic`, max, min and opt."""
+    """Compiles a module as Poros does.
+
+    `prewarm_inputs` lists tuples of arguments: with `is_dynamic`, max, min and opt.
+    """
     given = _checked(options)
     sets: Any = (
         [prewarm_inputs] if isinstance(prewarm_inputs, torch.Tensor | tuple) else prewarm_inputs
@@ -85,7 +88,10 @@ def save(module: CompiledModel, path: str | os.PathLike[str]) -> None:
 def load(
     path: str | os.PathLike[str], options: PorosOptions | Mapping[str, Any] | None = None
 ) -> CompiledModel:
-    """Of the options, `device`, `device_id` and `debug` count; the file holds the rest."""
+    """Reads a model that `save` wrote.
+
+    Of the options, `device`, `device_id` and `debug` count; the file holds the rest.
+    """
     given = _checked(options)
     executor, gpu = _executor(given)
     with _talking(given.debug):

@@ -262,7 +262,10 @@ def _range_of(size: torch.SymInt, present: int) -> tuple[str, int, int]:
 
 
 class _NoBackward(torch.autograd.Function):
-    """Without it, a training loop would get no gradient and no error."""
+    """Ties a result to its input, with a backward that raises.
+
+    Without it, a training loop would get no gradient and no error.
+    """
 
     @staticmethod
     def forward(context: Any, result: torch.Tensor, _: torch.Tensor) -> torch.Tensor:

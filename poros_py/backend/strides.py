@@ -9,7 +9,10 @@ from poros_py.graph.symbols import evaluate
 
 
 class Strides:
-    """`inputs` and `results` are the example values of a Dynamo graph."""
+    """The strides of a graph's results.
+
+    `inputs` and `results` are the example values of a Dynamo graph.
+    """
 
     def __init__(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         self._strides = [

@@ -39,7 +39,10 @@ class WeightWatch:
 
 
 class _Checksum:
-    """Of one device's storages: each row of words, times fixed random numbers, summed in int64."""
+    """A checksum of one device's storages.
+
+    Each row of words is multiplied by fixed random numbers, and summed in int64.
+    """
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._device = device = weights[0].device

@@ -30,7 +30,7 @@ def split_name(text: str) -> tuple[str | None, str]:
 
 
 def parse_input(text: str, declared: torch.dtype | None = None) -> Input | torch.Tensor:
-    """`declared` is the dtype to use if the text has none."""
+    """Reads one `--input`. `declared` is the dtype to use if the text has none."""
     if text.strip().lower().endswith(".npy"):
         return _load_array(Path(text.strip()).expanduser())
     shape, dtype = text.lower(), declared

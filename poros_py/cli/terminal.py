@@ -24,7 +24,7 @@ log = logging.getLogger("poros_py")
 
 
 class Result(Protocol):
-    """Rich prints one as text."""
+    """What a command shows: as text through Rich, or as JSON."""
 
     def to_dict(self) -> dict[str, Any]: ...
 

@@ -89,7 +89,10 @@ def softplus(net: Network, x: Tensor, beta: float, threshold: float) -> Tensor:
 
 @converter(aten.mish.default)
 def mish(net: Network, x: Tensor) -> Tensor:
-    """`tanh(softplus(x))` is a ratio of polynomials in `exp(x)`, and is 1 long before x is 20."""
+    """Mish, with one exponential.
+
+    `tanh(softplus(x))` is a ratio of polynomials in `exp(x)`, and is 1 long before x is 20.
+    """
     x = x.widened()
     growth = x.minimum(20.0).exp()
     numerator = growth * (growth + 2)

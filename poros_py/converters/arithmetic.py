@@ -12,7 +12,7 @@ Scalar = Tensor | float
 
 
 def in_working_dtype(net: Network, *operands: Tensor) -> list[Tensor]:
-    """As PyTorch computes: in the result's dtype, or in float32 if that is fp16 or bf16."""
+    """Casts the operands to the result's dtype, or to float32 if that is fp16 or bf16."""
     dtype = net.result.dtype
     if not dtype.is_floating_point:
         return [each.to(dtype) for each in operands]
@@ -65,7 +65,7 @@ def div(net: Network, x: Tensor, y: Tensor, *, rounding_mode: str | None = None)
 
 @converter(aten.floor_divide.default, aten.floor_divide.Scalar)
 def floor_divide(net: Network, x: Tensor, y: Tensor) -> Tensor:
-    """Python's: 1 // 0.1 is 9, although 1 / 0.1 rounds to 10."""
+    """Floor division as in Python: 1 // 0.1 is 9, although 1 / 0.1 rounds to 10."""
     x, y = in_working_dtype(net, x, y)
     if not x.dtype.is_floating_point:
         return x // y
@@ -99,12 +99,18 @@ def remainder(net: Network, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _in_result_dtype(net: Network, *operands: Tensor) -> list[Tensor]:
-    """A remainder is one of the few ops for which PyTorch rounds a number to half first."""
+    """Rounds the operands to the result's dtype, then widens them.
+
+    A remainder is one of the few ops for which PyTorch rounds a number to half first.
+    """
     return in_working_dtype(net, *(each.to(net.result.dtype) for each in operands))
 
 
 def _without_minus_one(divisor: Tensor) -> Tensor:
-    """1 leaves the same remainder, and the lowest integer divided by it does not overflow."""
+    """The divisor with 1 in place of -1.
+
+    1 leaves the same remainder, and the lowest integer divided by it does not overflow.
+    """
     if divisor.value is not None:
         return divisor.net.constant(divisor.value.masked_fill(divisor.value == -1, 1))
     return divisor.net.where(divisor.eq(-1), 1, divisor)
@@ -128,7 +134,7 @@ def addcdiv(net: Network, x: Tensor, a: Tensor, b: Tensor, *, value: Tensor) -> 
 
 @converter(aten.lerp.Tensor, aten.lerp.Scalar)
 def lerp(net: Network, start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    """From the nearer end, so that both ends are met exactly."""
+    """Interpolates from the nearer end, so that both ends are met exactly."""
     start, end, weight = in_working_dtype(net, start, end, weight)
     span = end - start
     return net.where(weight.abs() < 0.5, start + weight * span, end - span * (1 - weight))

@@ -141,7 +141,10 @@ def _peak_of_each_row(bias: Tensor) -> Tensor:
 
 
 def _zero_where_absorbed(scale: Tensor, peak: Tensor) -> Tensor:
-    """PyTorch adds the mask in float32, so a row that is all -1e9 loses its scores, and is even."""
+    """The scale, or 0 for each row whose mask absorbs its scores.
+
+    PyTorch adds the mask in float32, so a row that is all -1e9 loses its scores, and is even.
+    """
     if peak.dtype == torch.float16 or not _may_be_true(absorbed := peak.abs() > _ABSORBING):
         return scale
     return peak.net.where(absorbed, 0.0, scale)

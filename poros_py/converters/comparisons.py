@@ -100,7 +100,7 @@ def minimum(net: Network, x: Tensor, y: Tensor) -> Tensor:
 @converter(aten.clamp.default, aten.clamp.Tensor, aten.clip.default, aten.clip.Tensor)
 @converter(aten.hardtanh.default)
 def clamp(net: Network, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
-    """TensorRT's clip would turn NaN into the lower bound."""
+    """Clamps without TensorRT's clip, which turns NaN into the lower bound (CLIP_LOSES_NAN)."""
     x = x.to(net.result.dtype)
     x = x if low is None else x.maximum(low.to(x.dtype))
     return x if high is None else x.minimum(high.to(x.dtype))

@@ -57,9 +57,10 @@ def conv_transpose(
     groups: int,
     dilation: list[int],
 ) -> Tensor:
-    """As a plain convolution with a channel for each phase of the stride, then interleaved.
+    """A transposed convolution, as a plain one with a channel for each phase of the stride.
 
-    TensorRT's own deconvolution fails to build, or is wrong, for many settings.
+    TensorRT's own deconvolution fails to build, or is wrong, for many settings
+    (DECONVOLUTION_FAILS).
     """
     rank = weight.ndim - 2
     stride, padding, extra, dilation = (
@@ -133,7 +134,7 @@ def _convolved(
         )
 
     if len(windows) == 3 and x.dtype == torch.float16:
-        # Its float16 3-D kernels lose a digit. TF32 holds each operand exactly.
+        # TF32 holds each operand exactly, and so avoids FP16_CONV3D_LOSES_A_DIGIT.
         return product(x.widened(), weight.widened()).reshape(shape)
     return exact_convolution(product, x, weight, groups).reshape(shape)
 
@@ -179,7 +180,7 @@ def _reach(weight: Tensor, dilation: list[int]) -> list[int]:
 
 
 def _dilated(weight: Tensor, dilation: list[int]) -> Tensor:
-    """With zeros between its taps."""
+    """The kernel with zeros between its taps."""
     reaches = _reach(weight, dilation)
     for axis, (step, reach) in enumerate(zip(dilation, reaches, strict=True), start=2):
         if step > 1:

@@ -17,7 +17,7 @@ Combination = Callable[[Tensor, Tensor], Tensor]
 
 
 def running_sum(x: Tensor, dim: int) -> Tensor:
-    """In the tensor's own dtype: widen fp16 or bf16 first."""
+    """A cumulative sum in the tensor's own dtype: widen fp16 or bf16 first."""
     if x.ndim == 0:
         return x
     axis = x.net.constant(x.axis(dim), torch.int32)
@@ -33,7 +33,10 @@ def earlier(x: Tensor, dim: int, distance: int) -> Tensor:
 
 
 def scan(x: Tensor, dim: int, combine: Combination) -> Tensor:
-    """TensorRT accumulates sums only. Each step here doubles the run that an element covers."""
+    """An inclusive scan with any associative op.
+
+    TensorRT accumulates sums only. Each step here doubles the run that an element covers.
+    """
     length = x.shape[dim].max if x.ndim else 1
     for step in range((length - 1).bit_length()):
         combined = combine(earlier(x, dim, 2**step), x)
@@ -53,7 +56,7 @@ def cumprod(net: Network, x: Tensor, dim: int, **_: Any) -> Tensor:
 
 
 def _running_extreme(x: Tensor, dim: int, choose: Combination) -> tuple[Tensor, Tensor]:
-    """With its index, which here is that of the last of equals."""
+    """The running maximum or minimum, and its index: that of the last of equals."""
     values = scan(x, dim, choose)
     records = x.net.where(x.eq(values) | x.isnan(), positions(x, dim), 0)
     return values, scan(records, dim, Tensor.maximum).to(torch.int64)

@@ -24,7 +24,7 @@ class Term(NamedTuple):
         return [known.get(label, Size(1)) for label in labels]
 
     def arranged(self, *groups: list[Label]) -> Tensor:
-        """With one axis for each group of labels; a label that it lacks has size 1."""
+        """The term with one axis for each group of labels; one that it lacks has size 1."""
         order = [
             self.labels.index(each) for group in groups for each in group if each in self.labels
         ]
@@ -56,7 +56,7 @@ def _labels(text: str, rank: int) -> list[Label]:
 
 
 def _term(x: Tensor, labels: list[Label]) -> Term:
-    """Without its axes of size 1, which may broadcast, and with a repeated label's diagonal."""
+    """An operand without its axes of size 1, and with a repeated label's diagonal."""
     term = Term(x, labels)
     for label, count in Counter(labels).items():
         if count > 1:

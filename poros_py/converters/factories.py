@@ -71,7 +71,7 @@ def iota(net: Network, length: Tensor, *, start: Tensor, step: Tensor, **_: Any)
 @converter(aten.linspace.default, aten.linspace.Tensor_Tensor)
 @converter(aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
 def linspace(net: Network, start: Tensor, end: Tensor, steps: Size, **_: Any) -> Tensor:
-    """From the nearer end, so that both ends are met exactly."""
+    """Steps from the nearer end, so that both ends are met exactly."""
     if not net.result.dtype.is_floating_point:
         raise Unsupported("PyTorch truncates its steps from float64, which TensorRT lacks")
     start, end, gaps = start.widened(), end.widened(), (steps - 1).at_least(1)

@@ -17,7 +17,7 @@ def truncated(x: Tensor) -> Tensor:
 
 
 def is_negative(x: Tensor) -> Tensor:
-    """True of -0.0 too."""
+    """Whether the sign bit is set, as it is in -0.0."""
     return (x < 0) | (1 / x.widened() < 0) if x.dtype.is_floating_point else x < 0
 
 
@@ -26,7 +26,10 @@ def is_finite(x: Tensor) -> Tensor:
 
 
 def power_of_two(exponent: Tensor, dtype: torch.dtype) -> Tensor:
-    """Exact, from a table. An exponent that the dtype cannot hold counts as the nearest it can."""
+    """An exact power of two, from a table.
+
+    An exponent that the dtype cannot hold counts as the nearest it can.
+    """
     if dtype.is_floating_point:
         low, high = _LOWEST_EXPONENT, _HIGHEST_EXPONENT
     else:
@@ -65,7 +68,10 @@ def exact_fmod(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _long_division_rest(x: Tensor, y: Tensor) -> Tensor:
-    """Of the mantissas as integers. The power of two between them is reduced as it is squared."""
+    """The remainder of the mantissas as integers.
+
+    The power of two between them is reduced as it is squared.
+    """
     (dividend, x_exponent), (divisor, y_exponent) = _whole_mantissa(x), _whole_mantissa(y)
 
     def reduced(value: Tensor) -> Tensor:

@@ -41,7 +41,10 @@ def gather(net: Network, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor
 
 @converter(aten.take_along_dim.default)
 def take_along_dim(net: Network, x: Tensor, index: Tensor, dim: int | None) -> Tensor:
-    """Along an axis, PyTorch's kernel wraps every index; its decomposition does not."""
+    """Gathers with a broadcast index.
+
+    Along an axis, PyTorch's kernel wraps every index; its decomposition does not.
+    """
     if dim is None:
         return gather_or_zero(x.flatten(), 0, index.flatten())
     size, result = x.shape[dim], net.result
@@ -125,7 +128,7 @@ class Selection:
 
     @property
     def axis(self) -> int:
-        """Indexed axes that are not adjacent move to the front."""
+        """Where the merged axis lies. Indexed axes that are not adjacent move to the front."""
         return self.axes[0] if self.axes[-1] - self.axes[0] < len(self.axes) else 0
 
     def merged(self) -> Tensor:
@@ -142,7 +145,7 @@ class Selection:
 
 
 def from_front(index: Tensor, size: Size) -> Tensor:
-    """Negative indices count from the end; TensorRT does not promise that they do."""
+    """The index, with the size added where it is negative."""
     net = index.net
     if index.value is not None and (size.is_static or bool((index.value >= 0).all())):
         return net.constant(torch.where(index.value < 0, index.value + size.max, index.value))

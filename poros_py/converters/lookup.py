@@ -97,7 +97,7 @@ def embedding_bag_kernel(
     include_last_offset: bool,
     padding_idx: int,
 ) -> list[Tensor | None]:
-    """Here a negative padding index means none."""
+    """The kernel behind `embedding_bag`, for which a negative padding index means none."""
     settings = (scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset)
     padding = None if padding_idx < 0 else padding_idx
     return embedding_bag(net, weight, indices, offsets, *settings, padding)
@@ -130,7 +130,10 @@ def multi_margin_loss(
     weight: torch.Tensor | None = None,
     reduction: int = 1,
 ) -> torch.Tensor:
-    """PyTorch's decomposition would give a class of -1 the last weight."""
+    """The hinge loss over classes.
+
+    PyTorch's decomposition would give a class of -1 the last weight.
+    """
     rows, classes = x.float().reshape(-1, x.shape[-1] if x.ndim else 1), target.reshape(-1, 1)
     excess = (margin - rows.gather(1, classes) + rows).clamp(min=0) ** p
     losses = excess.masked_fill(torch.arange(rows.shape[1]) == classes, 0).mean(1)

@@ -23,7 +23,8 @@ def matmul(net: Network, a: Tensor, b: Tensor) -> Tensor:
 
 @converter(aten.linear.default)
 def linear(net: Network, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # TensorRT fails to build the matmuls of one vector with operands of two ranks.
+    # TensorRT fails to build the matmuls of one vector with operands of two ranks
+    # (VECTOR_MATMUL_FAILS).
     rows = x.reshape([-1, x.shape[-1]]) if weight.ndim == 1 else x.with_rank(2)
     product = matrix_product(net, rows, weight.with_rank(2), transpose_b=True)
     product = product.reshape([*x.shape[:-1], *weight.shape[:-1]])
@@ -62,7 +63,10 @@ def bilinear(net: Network, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | 
 
 @decomposition(aten.cdist.default, aten._cdist_forward.default)
 def cdist(a: torch.Tensor, b: torch.Tensor, p: float = 2.0, *_: Any) -> Any:
-    """From the differences: the matmul that PyTorch may use loses half the digits near 0."""
+    """Pairwise distances, from the differences.
+
+    The matmul that PyTorch may use loses half the digits near 0.
+    """
     differences = a.unsqueeze(-2) - b.unsqueeze(-3)
     return torch.linalg.vector_norm(differences, p, dim=differences.ndim - 1)
 

@@ -199,7 +199,7 @@ def _all_but_channels(x: Tensor) -> list[int]:
 
 
 def _as_expected(net: Network, results: list[Tensor]) -> Results:
-    """In the shapes that PyTorch gives. What it only saves for training is otherwise empty."""
+    """The results in PyTorch's shapes. What it only saves for training is otherwise empty."""
     shaped: Results = []
     for index, wanted in enumerate(net.results):
         if wanted is not None and wanted.numel() == 0:

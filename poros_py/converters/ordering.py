@@ -18,7 +18,7 @@ _LONGEST_SORT = 2**18
 
 
 def _keys(x: Tensor) -> Tensor:
-    """In the same order, but with no NaN: TensorRT does not say where it ranks one."""
+    """Sort keys in the same order with no NaN, whose rank TensorRT leaves open."""
     if not x.dtype.is_floating_point:
         return x.to(torch.int32) if x.dtype == torch.bool else x
     below_infinity = (x.widened() * 0.5).minimum(torch.finfo(torch.float32).max)
@@ -36,7 +36,10 @@ def _ranked(x: Tensor, k: Size, dim: int, largest: bool) -> Tensor:
 
 
 def _first_in_order(keys: Tensor, k: Size, dim: int, largest: bool) -> Tensor:
-    """TensorRT leaves ties in any order, so a second pass sorts each run of them by index."""
+    """The indices of the first k, with ties in the order of their indices.
+
+    TensorRT leaves ties in any order, so a second pass sorts each run of them by index.
+    """
     net, length = keys.net, keys.shape[dim]
     keys, indices = net.top_k(keys, k, dim, largest)
     if k.max == 1:
@@ -115,7 +118,7 @@ def kthvalue(net: Network, x: Tensor, k: Size, dim: int, keepdim: bool) -> tuple
 
 
 def _median_index(x: Tensor, dim: int) -> Tensor:
-    """Of the numbers alone, and the lower of two."""
+    """The index of the median, without NaNs: the lower of two."""
     count = (~x.isnan()).to(torch.int32).sum(dim, keepdim=True)
     return gather_elements(_sort_order(x, dim), dim, (count - 1).maximum(0) // 2)
 

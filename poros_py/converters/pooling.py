@@ -78,7 +78,7 @@ def max_pool(
     ]
     result = _pooled(net, x, trt.PoolingType.MAX, axes, after)
     has_nan = _pooled(net, x.isnan().to(x.dtype), trt.PoolingType.MAX, axes, after)
-    result = net.where(has_nan > 0, math.nan, result)  # TensorRT's pooling skips NaN.
+    result = net.where(has_nan > 0, math.nan, result)  # POOLING_SKIPS_NAN
     return result if len(net.results) == 1 else (result, None)
 
 
@@ -107,7 +107,7 @@ def avg_pool(
         total = _pooled(net, padded, average, bare, [0] * len(axes)) * Size.product(window)
     elif count_include_pad or not any(padding):
         return _pooled(net, x, average, axes, padding)
-    else:  # TensorRT's own way to leave the padding out of the count is wrong for some windows.
+    else:  # TensorRT's own count is wrong for some windows (AVERAGE_MISCOUNTS_PADDING).
         total = _pooled(net, x, average, axes, padding).widened() * Size.product(window)
     if divisor_override:
         return total / divisor_override
@@ -173,7 +173,7 @@ def _pooled(
     axes: Sequence[Axis],
     after: Sequence[int],
 ) -> Tensor:
-    """Rounds down, with room `after` each axis for every window that PyTorch has."""
+    """TensorRT's pooling layer, rounding down, with room `after` each axis for all windows."""
     outer, sizes = x.shape[: -len(axes)], x.shape[-len(axes) :]
     found = [
         (size + axis.padding + room - axis.window) // axis.stride + 1
@@ -183,7 +183,8 @@ def _pooled(
     ones, zeros = ([1], [0]) if len(axes) == 1 else ([], [])
     leading: list[Size | int] = [*[1] * (2 - len(outer)), *outer, *ones]
     if Size.of(leading[1]).is_always(1):
-        x = x.materialized()  # One channel is read in place, which fails for a slice.
+        # One channel is read in place, which fails for a slice (ONE_CHANNEL_SLICE_POOLING_FAILS).
+        x = x.materialized()
     result = net.add(
         "pooling_nd",
         x.reshape([*leading, *sizes]),
@@ -201,7 +202,10 @@ def _pooled(
 
 
 def _max_of_slices(net: Network, x: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """One fused kernel, as fast as the layer, that keeps NaN. Padding repeats the window's edge."""
+    """Max pooling as the maximum of strided slices.
+
+    One fused kernel, as fast as the layer, that keeps NaN. Padding repeats the window's edge.
+    """
     last = x.permute([0, 2, 3, 1])  # As convolutions lay fp16 and bf16 out.
     shape = [x.shape[0], *(axis.windows for axis in axes), x.shape[1]]
     steps = [1, *(int(axis.stride) for axis in axes), 1]
@@ -212,7 +216,10 @@ def _max_of_slices(net: Network, x: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 
 def _sliding_taps(net: Network, axis: Axis, dilation: int) -> Taps:
-    """A window that begins in the padding is read from its first position in the input."""
+    """The taps of sliding windows.
+
+    A window that begins in the padding is read from its first position in the input.
+    """
     starts = axis.starts(net).unsqueeze(1)
     first = starts.maximum(starts - starts // dilation * dilation)
     positions = first + net.arange(axis.window) * dilation
@@ -232,14 +239,17 @@ def _adaptive_taps(net: Network, size: Size, count: Size) -> Taps:
 
 
 def _gathered_sum(net: Network, x: Tensor, dim: int, taps: Taps) -> Tensor:
-    """`dim` is counted from the end."""
+    """Each window's sum along one axis, which is counted from the end."""
     values = net.gather(x, dim, net.where(taps.inside, taps.positions, 0))
     inside = taps.inside.reshape([*taps.inside.shape] + [1] * (-dim - 1))
     return net.where(inside, values, 0.0).sum(dim)
 
 
 def _gathered_max(net: Network, x: Tensor, taps: Sequence[Taps]) -> Maxima:
-    """As in PyTorch, the first of equal maxima wins, unless there are NaNs: then the last one."""
+    """Each window's maximum, and its index.
+
+    As in PyTorch, the first of equal maxima wins, unless there are NaNs: then the last one.
+    """
     if x.dtype == torch.bool:
         raise Unsupported("PyTorch does not pool bools")
     positions, inside = taps[0]

@@ -42,7 +42,7 @@ def logaddexp(net: Network, x: Tensor, y: Tensor) -> Tensor:
 
 
 def raised(x: Tensor, exponent: float) -> Tensor:
-    """To a power that is known when the engine is built."""
+    """`x` to a power that is known when the engine is built."""
     if exponent == 0:
         return x.net.full(x.shape, 1, x.dtype)
     if exponent == 1:
@@ -70,7 +70,10 @@ def float_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """In few steps, since on small tensors TensorRT's builder takes time exponential in them."""
+    """An integer power in few steps, since a long chain stalls the builder.
+
+    See BUILDER_IS_EXPONENTIAL.
+    """
     net, counts = base.net, base.net.arange(_RADIX, base.dtype)
 
     def to_the(x: Tensor, digit: Tensor) -> Tensor:

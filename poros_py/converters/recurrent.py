@@ -10,7 +10,7 @@ from poros_py.network import Activation, Network, Tensor, Unsupported, converter
 aten = torch.ops.aten
 
 _SHORTEST_SAFE_ROW = 8
-"""TensorRT unrolls a short loop, and on one shorter row its builder then takes exponential time."""
+"""TensorRT unrolls a short loop, and then stalls on a shorter row (BUILDER_IS_EXPONENTIAL)."""
 
 Step = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 """From the input's and the hidden state's shares of the gates, and the state, to the next state."""
@@ -97,7 +97,10 @@ def _layer(
     weights: list[Tensor],
     has_biases: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Both directions advance in one loop, side by side on the first axis of weights and states."""
+    """One recurrent layer.
+
+    Both directions advance in one loop, side by side on the first axis of weights and states.
+    """
     w_ih, w_hh, *rest = weights
     b_ih, b_hh = (
         (rest.pop(0).unsqueeze(1), rest.pop(0).unsqueeze(1)) if has_biases else (None, None)
@@ -148,7 +151,7 @@ def _scan(
 
 
 def _second_reversed(net: Network, x: Tensor) -> Tensor:
-    """With time, on axis 1, running backwards in the second direction if there is one."""
+    """The tensor with time, on axis 1, reversed in the second direction if there is one."""
     if x.shape[0] == 1:
         return x
     length = x.shape[1]
@@ -163,7 +166,7 @@ def _stacked(net: Network, parts: Sequence[Tensor]) -> Tensor:
 
 
 def _projected(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """In float32, as the gates and the state are, so that rounding does not pile up over time."""
+    """A linear layer with a float32 result, as the state is, so that rounding does not pile up."""
     product = x.net.matmul(x.to(weight.dtype), weight, transpose_b=True).widened()
     return product if bias is None else product + bias
 

@@ -15,12 +15,12 @@ Dims = list[int] | int | None
 
 
 def _axes(dims: Dims) -> Axes:
-    """To most reductions, an empty list means every axis."""
+    """The axes to reduce. To most reductions, an empty list means every axis."""
     return None if dims == [] else dims
 
 
 def accumulable(net: Network, x: Tensor) -> Tensor:
-    """In the result's dtype, then in the one that PyTorch accumulates that in."""
+    """`x` cast to the result's dtype, then to the one that PyTorch accumulates that in."""
     x = x.to(net.result.dtype)
     return x.widened() if x.dtype.is_floating_point else x
 
@@ -64,7 +64,7 @@ def count_nonzero(net: Network, x: Tensor, dims: Dims) -> Tensor:
 
 
 def _extreme(x: Tensor, operation: Any, dims: Dims, keepdim: bool) -> Tensor:
-    """TensorRT's reductions skip NaN."""
+    """The maximum or minimum, with the NaN that TensorRT skips (REDUCTION_SKIPS_NAN)."""
     found = x.net.reduce(operation, x, _axes(dims), keepdim)
     if not x.dtype.is_floating_point:
         return found
@@ -93,13 +93,13 @@ def positions(x: Tensor, dim: int) -> Tensor:
 
 
 def first_true(mask: Tensor, dim: int) -> Tensor:
-    """Its int32 index, with the axis kept; the last index if there is none."""
+    """The int32 index of the first true element, or else the last, with the axis kept."""
     last = mask.shape[dim] - 1 if mask.ndim else 0
     return mask.net.where(mask, positions(mask, dim), last).amin(dim, keepdim=True)
 
 
 def _extreme_and_index(x: Tensor, operation: Any, dim: int | None) -> tuple[Tensor, Tensor]:
-    """The first of equals, which TensorRT's top-k does not promise."""
+    """The extreme and its index: the first of equals, which TensorRT's top-k does not promise."""
     x, dim = (x.flatten(), 0) if dim is None else (x, dim)
     value = _extreme(x, operation, dim, keepdim=True)
     hits = x.eq(value) | x.isnan() if x.dtype.is_floating_point else x.eq(value)
@@ -131,7 +131,7 @@ def argmin(net: Network, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
 def var_mean(
     net: Network, x: Tensor, dims: Dims, *, correction: float | None, keepdim: bool
 ) -> tuple[Tensor, Tensor]:
-    """In two passes: the mean of squares less the square of the mean would cancel."""
+    """The variance and the mean, in two passes, since a mean of squares would cancel."""
     x, axes = x.widened(), x.axes(_axes(dims))
     centre = x.mean(axes, keepdim=True)
     count = net.tensor(Size.product(x.shape[axis] for axis in axes)).widened()

@@ -160,7 +160,7 @@ def antialiased_bicubic(
 
 
 def cubic_weights(offset: Tensor) -> list[Tensor]:
-    """Of the four elements around a point that lies `offset` past the second."""
+    """The weights of the four elements around a point that lies `offset` past the second."""
     a, rest = CUBIC_COEFFICIENT, 1 - offset
     return [_far(offset + 1, a), _near(offset, a), _near(rest, a), _far(rest + 1, a)]
 
@@ -170,12 +170,12 @@ def _near(distance: Tensor, a: float) -> Tensor:
 
 
 def _far(distance: Tensor, a: float) -> Tensor:
-    """Factored, since the expanded polynomial cancels."""
+    """The cubic's weight for a far element. Factored, since the expanded polynomial cancels."""
     return a * (distance - 1) * (distance - 2) * (distance - 2)
 
 
 def _axes(net: Network, x: Tensor, align_corners: bool, *scales: Any) -> list[Axis]:
-    """The scales come one by one, or from a `.vec` overload as a list."""
+    """The axes to resize. The scales come one by one, or from a `.vec` overload as a list."""
     given = scales[0] if isinstance(scales[0], list) else scales
     return [
         Axis(
@@ -248,7 +248,7 @@ def _blended(net: Network, x: Tensor, axis: Axis, first: Tensor, weights: list[T
 def _antialiased(
     net: Network, x: Tensor, axes: list[Axis], radius: int, weight: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """When shrinking, the filter widens to cover every element."""
+    """Resizes with a filter that, when shrinking, widens to cover every element."""
     for axis in reversed(axes):
         if axis.size.is_always(axis.wanted):
             continue

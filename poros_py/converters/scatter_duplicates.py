@@ -25,7 +25,10 @@ def scattered(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Tensor:
-    """The three have one rank. Along the other axes, the index and the source may broadcast."""
+    """`x` with the source written or reduced into it, at the index along one axis.
+
+    The three have one rank. Along the other axes, the index and the source may broadcast.
+    """
     if reduce is not None:
         return _reduced(x, axis, index, source, reduce, include_self)
     turn = _last_turn(index, axis, x.shape[axis])

@@ -131,7 +131,10 @@ def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate:
 
 
 def _at_rank(values: Tensor, rank: int) -> Tensor:
-    """What is assigned may have more axes than its place has, if they are of size 1."""
+    """The values at the rank of their place.
+
+    What is assigned may have more axes than its place has, if they are of size 1.
+    """
     return values.squeeze(range(values.ndim - rank)).with_rank(rank)
 
 

@@ -74,7 +74,7 @@ def repeat_interleave(net: Network, x: Tensor, count: Size, dim: int | None, **_
 
 
 def _repeated(x: Tensor, axis: int, count: Size, *, whole: bool) -> Tensor:
-    """With copies of the whole axis, or of each of its elements, side by side."""
+    """`x` with copies of the whole axis, or of each of its elements, side by side."""
     if count.is_always(1):
         return x
     if x.shape[axis].is_always(1):
@@ -93,7 +93,10 @@ def cat(net: Network, tensors: list[Tensor], dim: int) -> Tensor:
 
 @decomposition(*_CATS)
 def cat_without_empties(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
-    """An empty tensor, of whatever rank, has a say in the dtype alone; so nothing need make it."""
+    """Concatenates the tensors that are not empty.
+
+    An empty tensor, of whatever rank, has a say in the dtype alone; so nothing need make it.
+    """
     dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
     return torch.cat([each.to(dtype) for each in tensors if each.numel() > 0], dim)
 

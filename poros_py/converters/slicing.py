@@ -91,7 +91,7 @@ def scatter_nothing(x: torch.Tensor, source: torch.Tensor, *_: Any) -> Any:
 
 
 def overwritten(x: Tensor, source: Tensor, dim: int, start: Size, step: Size) -> Tensor:
-    """With the source at `start`, `start + step`, ... along an axis."""
+    """`x` with the source at `start`, `start + step`, ... along an axis."""
     if source.numel().is_always(0):
         raise Unsupported("an operand is empty")
     net, source = x.net, source.to(x.dtype)

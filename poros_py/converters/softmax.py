@@ -30,5 +30,5 @@ def log_softmax(net: Network, x: Tensor, dim: int, *_: Any, **__: Any) -> Tensor
 
 
 def _operand(net: Network, x: Tensor) -> Tensor:
-    """PyTorch casts to the `dtype` argument first."""
+    """`x` in float32, after the cast to `dtype` that PyTorch makes first."""
     return x.to(net.result.dtype).widened()

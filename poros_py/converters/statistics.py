@@ -139,7 +139,10 @@ def counts_in_even_bins(
 def counts_between(
     x: Tensor, bins: Sequence[Tensor], *, weight: Tensor | None = None, density: bool = False
 ) -> Tensor:
-    """Each point's weight gains an axis for each coordinate, and is kept in its own bin alone."""
+    """A histogram over the given edges.
+
+    Each point's weight gains an axis for each coordinate, and is kept in its own bin alone.
+    """
     points = x.reshape(-1, len(bins))
     shares = torch.ones_like(points[:, 0]) if weight is None else weight.flatten()
     volumes = x.new_ones(())

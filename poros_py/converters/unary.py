@@ -30,7 +30,7 @@ for _name in (*_LAYERS, *_INVERSE_LAYERS):
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The constant term comes first."""
+    """A polynomial in `x`. The constant term comes first."""
     value = x.net.tensor(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         value = value * x + coefficient
@@ -98,7 +98,7 @@ def log10(net: Network, x: Tensor) -> Tensor:
 
 
 def _logarithm(x: Tensor, base: int, exponents: range) -> Tensor:
-    """Whole at the base's powers, since models take its floor to choose a level."""
+    """A logarithm that is whole at the base's powers, since models take its floor for a level."""
     net, rough = x.net, x.log() * (1 / math.log(base))
     nearest = net.unary(Unary.ROUND, rough)
     listed = (nearest >= exponents[0]) & (nearest <= exponents[-1])
@@ -109,7 +109,7 @@ def _logarithm(x: Tensor, base: int, exponents: range) -> Tensor:
 
 @converter(aten.expm1.default, prims.expm1.default)
 def expm1(net: Network, x: Tensor) -> Tensor:
-    """A series near 0, where `exp(x) - 1` cancels."""
+    """`exp(x) - 1`, by a series near 0, where the difference cancels."""
     x = x.widened()
     series = x * polynomial(x, [1 / math.factorial(n) for n in range(1, 8)])
     return net.where(x.abs() < 0.35, series, x.exp() - 1)
@@ -117,7 +117,7 @@ def expm1(net: Network, x: Tensor) -> Tensor:
 
 @converter(aten.log1p.default, prims.log1p.default)
 def log1p(net: Network, x: Tensor) -> Tensor:
-    """The series of `2 atanh(x / (2 + x))` near 0, where `1 + x` loses x."""
+    """`log(1 + x)`, by the series of `2 atanh(x / (2 + x))` near 0, where `1 + x` loses x."""
     x = x.widened()
     ratio = x / (x + 2)
     series = ratio * polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])
@@ -126,7 +126,7 @@ def log1p(net: Network, x: Tensor) -> Tensor:
 
 @converter(aten.erfc.default, prims.erfc.default)
 def erfc(net: Network, x: Tensor) -> Tensor:
-    """`1 - erf(x)` would be 0 from 4 on."""
+    """The complementary error function. `1 - erf(x)` would be 0 from 4 on."""
     x = x.widened()
     t = 2 / (x.abs() + 2)
     tail = t * (polynomial(t, _ERFC_FIT) - x * x).exp()
@@ -144,7 +144,7 @@ def atan2(net: Network, y: Tensor, x: Tensor) -> Tensor:
 
 @converter(aten.hypot.default, prims.hypot.default)
 def hypot(net: Network, x: Tensor, y: Tensor) -> Tensor:
-    """From the ratio of the sides, whose squares may not fit in a float."""
+    """The hypotenuse, from the ratio of the sides, whose squares may not fit in a float."""
     x, y = x.widened().abs(), y.widened().abs()
     longer = x.maximum(y)
     ratio = net.where(longer.eq(0), 0.0, x.minimum(y) / longer)

@@ -26,7 +26,10 @@ _NO_MODEL = (
 
 
 def load_source(model: Any, arguments: Any = ()) -> Source:
-    """`arguments` are the example ones, which a live Paddle layer needs in order to be saved."""
+    """Makes a source of any kind of model.
+
+    `arguments` are the example ones, which a live Paddle layer needs in order to be saved.
+    """
     if isinstance(model, Source):
         return model
     is_text = isinstance(model, str) and ("graph(" in model.replace(" ", "") or "\n" in model)

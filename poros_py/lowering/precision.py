@@ -61,7 +61,10 @@ def op_name(node: Node) -> str:
 def apply_precision(
     graph: Graph, precision: str | None, ranges: Ranges, precise: Container[int]
 ) -> None:
-    """`precise` holds the keys of the captured nodes that are to stay in float32."""
+    """Moves a graph's work to the precision.
+
+    `precise` holds the keys of the captured nodes that are to stay in float32.
+    """
     if half := HALF_PRECISIONS.get(precision):
         _Narrower(half, ranges, precise).run(graph)
     elif precision is not None:
@@ -178,7 +181,10 @@ class _Narrower(_Recaster):
         return {named_arguments(node)["attn_mask"]} - set(node.args[:3])
 
     def _constants_fit(self, node: Node) -> bool:
-        """Numbers such as a mask's -1e9, or an epsilon of 1e-12, do not survive in float16."""
+        """Whether the node's constants can be used in fp16 or bf16.
+
+        Numbers such as a mask's -1e9, or an epsilon of 1e-12, do not survive in float16.
+        """
         limits, name = torch.finfo(self._new), op_name(node)
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
         # What a softmax reads directly has nothing added to it.
@@ -209,7 +215,7 @@ def _largest_constant(node: Node) -> float:
 
 
 def _adds_integers(node: Node) -> bool:
-    """`(1 - mask) * -10000` is of integers if the mask is."""
+    """Whether the node adds an integer tensor, as `(1 - mask) * -10000` may be."""
     dtypes = {type_of(each).dtype for each in node.all_input_nodes}
     return op_name(node) in _ADDITIONS and not dtypes.isdisjoint((torch.int32, torch.int64))
 

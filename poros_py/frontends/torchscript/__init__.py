@@ -22,7 +22,7 @@ __all__ = ["load_ir", "load_script", "load_script_file"]
 
 
 def load_script(model: Any, name: str | None = None) -> Source:
-    """`model` is a `ScriptModule` or a `ScriptFunction`."""
+    """Makes a source of a `ScriptModule` or a `ScriptFunction`."""
     if not isinstance(model, torch.jit.ScriptModule):
         name = name or model.name
         _inline_as_usual(model)
@@ -77,7 +77,10 @@ def load_ir(text: str, name: str = "IR text") -> Source:
 def _source(
     name: str, program: Program, function: Any, native: Any, results: list[Any] | None = None
 ) -> Source:
-    """`results` are given for IR text, whose types state what its author meant."""
+    """Makes a source of a program and the function that is its oracle.
+
+    `results` are given for IR text, whose types state what its author meant.
+    """
     types = results or [value.type() for value in function.graph.outputs()]
     values = list(function.graph.inputs())[native is not None :]
     arguments = list(function.schema.arguments)[native is not None :]
@@ -91,7 +94,7 @@ def _source(
 
 
 def _declared(name: str, script_type: Any, with_sizes: bool) -> DeclaredInput:
-    """A traced graph notes the sizes of its example, which bind nothing."""
+    """What a type says of an input. A traced graph notes sizes, which bind nothing."""
     if script_type.kind() != "TensorType":
         return DeclaredInput(name)
     sizes = script_type.varyingSizes()

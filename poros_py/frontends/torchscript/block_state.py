@@ -38,7 +38,10 @@ class _TraceAgain(Exception):
 
 
 class BlockState:
-    """`free` are the outer values that the blocks use, and `names` the attributes."""
+    """The values that pass into and out of a recorded branch or loop.
+
+    `free` are the outer values that the blocks use, and `names` the attributes.
+    """
 
     def __init__(
         self, carried: Values, free: Values, names: frozenset[str], aliases: Aliases, location: str
@@ -82,7 +85,7 @@ class BlockState:
         return self._settle(attempt)
 
     def loop(self, body: Block, limit: Size | None, trips: Size | None, breaks: bool) -> Values:
-        """The carried values start with the counter and the condition."""
+        """Records a loop. The carried values start with the counter and the condition."""
 
         def goes_on(counter: Any, condition: Any, *rest: Any) -> Any:
             return all_of([condition, limit is None or counter < rest[-1]])
@@ -256,7 +259,7 @@ def _among(value: Any, values: Values) -> bool:
 
 
 def _require_same_sizes(first: Values, second: Values) -> None:
-    """Sizes that are known on each side would become unknown after the branch."""
+    """Raises if sizes that are known on each side would become unknown after the branch."""
     for a, b in zip(first, second, strict=True):
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             for m, n in zip(a.shape, b.shape, strict=False):

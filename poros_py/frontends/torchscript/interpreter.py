@@ -35,7 +35,7 @@ class _AlwaysRaises(Exception):
 
 
 class Interpreter:
-    """Serves one call."""
+    """Runs a program's steps for one call."""
 
     def __init__(self) -> None:
         self._aliases = Aliases()

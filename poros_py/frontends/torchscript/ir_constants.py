@@ -68,7 +68,10 @@ def constant_fault(node: torch.Node) -> str | None:
 
 
 def _conform(node: Any, declared: Any) -> bool:
-    """True for a number that is to stay as it is written, whatever its declared type."""
+    """Casts the literal to its declared type.
+
+    True for a number that is to stay as it is written, whatever its declared type.
+    """
     if (
         node.kindOf("value") == "s"
         and node.s("value") in _NOT_FINITE

@@ -38,7 +38,7 @@ def _constant(graph: Any, value: Any, script_type: Any) -> Any:
 
 
 def unique_names(names: list[str], values: list[torch.Value]) -> list[str]:
-    """A schema calls `%x.1` and `%x.2` both x. They become x_1 and x_2."""
+    """Names that tell the inputs apart: `%x.1` and `%x.2`, both x in a schema, are x_1 and x_2."""
     counts = collections.Counter(names)
     unique: list[str] = []
     for name, value in zip(names, values, strict=True):

@@ -160,7 +160,7 @@ def _fault(node: torch.Node) -> str | None:
 
 
 def _writes_by_accident(node: torch.Node, schema: private.Schema) -> bool:
-    """One argument too many makes `relu(%0, %0)` the `out=` form, which nobody means."""
+    """Whether one argument too many has picked the `out=` overload, as in `relu(%0, %0)`."""
     values = list(node.inputs())
     return any(
         argument.is_out and (value.node().kind() == "prim::Param" or values.count(value) > 1)
@@ -211,7 +211,7 @@ def _blocks_fit(node: torch.Node) -> bool:
 
 
 def _all_fit(given: list[Any], declared: list[Any]) -> bool:
-    """Sizes in a tensor's type are a note only."""
+    """Whether each type fits its declared one. Sizes in a tensor's type are a note only."""
     return len(given) == len(declared) and all(
         a.isSubtypeOf(b) or a.annotation_str == b.annotation_str
         for a, b in zip(given, declared, strict=True)

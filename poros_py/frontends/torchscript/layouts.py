@@ -113,7 +113,7 @@ def join(a: Layout, b: Layout, cells: Sequence[Any]) -> Layout:
 
 
 def flatten(layout: Layout, value: Any, aliases: Aliases) -> Iterator[Any]:
-    """What is not set gives `None`s."""
+    """A value's leaves in this layout. What is not set gives `None`s."""
     if isinstance(layout, Leaf):
         yield None if value is UNSET else as_tensor(value)
     elif isinstance(layout, Group | Piled):

@@ -12,7 +12,10 @@ _TRACER = re.compile(r"torch.jit._trace\.py")
 
 
 def lines_of(node: torch.Node) -> list[tuple[str, int]]:
-    """Innermost first. A traced node has the whole call stack, a scripted one its own line."""
+    """A node's files and lines.
+
+    Innermost first. A traced node has the whole call stack, a scripted one its own line.
+    """
     text = str(node.sourceRange())
     if scripted := _SCRIPTED.search(text):
         return [(scripted[1], int(scripted[2]))]

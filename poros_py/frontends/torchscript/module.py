@@ -144,7 +144,10 @@ def _with_field_names(value: Any, script_type: Any) -> Any:
 
 
 def _fields(named_tuple: Any) -> tuple[str, ...]:
-    """Python is told them only by the way that a value of the type is printed."""
+    """The field names of a named tuple's type.
+
+    Python is told them only by the way that a value of the type is printed.
+    """
     graph = torch.Graph()
     graph.addInput("value").setType(named_tuple)
     text, removed = str(graph).partition("NamedTuple(")[2], 1

@@ -78,7 +78,10 @@ def fold(name: str, call: Callable[..., Any], arguments: tuple[Any, ...]) -> Num
 
 
 def _arithmetic(name: str, values: list[Any], dtype: torch.dtype, rounded: bool) -> Number | None:
-    """Declines wherever the tensor's own rounding could change a size that is made from it."""
+    """Arithmetic on numbers, in Python.
+
+    Declines wherever the tensor's own rounding could change a size that is made from it.
+    """
     constants = [value for value in values if isinstance(value, float)]
     if rounded or any(not (constant * _EXACT_FRACTION).is_integer() for constant in constants):
         return None

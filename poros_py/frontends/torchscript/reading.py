@@ -221,7 +221,7 @@ def _breaks(loop: torch.Node) -> bool:
 
 
 def _completed(step: Step, node: torch.Node) -> Step:
-    """An op that cannot be run is refused only if it is reached."""
+    """The step with the function that runs it. One that cannot run is refused if it is reached."""
     if step.kind == _CHOICE:
         return replace(step, run=lambda container, key: (None,))
     if step.kind in PRIMITIVES:
@@ -244,7 +244,10 @@ def _completed(step: Step, node: torch.Node) -> Step:
 
 
 def _guards_fused_attention(node: torch.Node) -> bool:
-    """Autocast turns off the fused kernels of `nn.MultiheadAttention`, which no engine can hold."""
+    """Whether this test for autocast is the one in PyTorch's attention layers.
+
+    Autocast turns off the fused kernels of `nn.MultiheadAttention`, which no engine can hold.
+    """
     files = ("torch/nn/modules/activation.py", "torch/nn/modules/transformer.py")
     return any(name.replace("\\", "/").endswith(files) for name, _ in lines_of(node))
 

@@ -195,7 +195,7 @@ class State(torch.nn.Module):
 
     @contextmanager
     def mirrored(self) -> Iterator[None]:
-        """For a call of the model itself: its assignments become stores into the buffers too."""
+        """Runs the model itself on the buffers' state, and then puts its attributes back."""
         attributes = [
             (owner, name, _attribute(owner, name))
             for owner, held in self._owners

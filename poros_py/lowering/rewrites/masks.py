@@ -11,7 +11,7 @@ _ANDS = (aten.__and__.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
 
 
 def narrow_mask(rewriter: Rewriter, node: Node) -> bool:
-    """Attention broadcasts its mask, so it is given the mask as it was before it was repeated."""
+    """Gives attention its mask as it was before it was repeated, since attention broadcasts it."""
     if node.target is not aten.scaled_dot_product_attention.default or not is_half(node):
         return False
     mask = named_arguments(node)["attn_mask"]
