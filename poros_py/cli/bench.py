@@ -28,6 +28,6 @@ def bench(
 
         gpu = flags.Executor.gpu
         import_first(modules)
-        others = {"tune": tune, "checks": checks, "describes_layers": True}
+        others = {"takes_saved": True, "tune": tune, "checks": checks, "describes_layers": True}
         result = profile(compilation_of(model, inputs, precision, gpu, False, torch_ops, **others))
     show(result, as_json)

@@ -56,7 +56,7 @@ def check(
         from poros_py.cli.models import compilation_of, import_first
 
         import_first(modules)
-        others = {"checks": checks, "repro_dir": repro_dir}
+        others: dict[str, Any] = {"takes_saved": True, "checks": checks, "repro_dir": repro_dir}
         verdict = _verify(
             compilation_of(model, inputs, precision, executor, no_fallback, torch_ops, **others)
         )

@@ -58,6 +58,7 @@ def compilation_of(
     executor: str,
     no_fallback: bool,
     torch_ops: Sequence[str] | None,
+    takes_saved: bool = False,
     **others: Any,
 ) -> Compilation:
     """A compilation from the flags that the commands share. `others` are for `Options.of`."""
@@ -71,7 +72,7 @@ def compilation_of(
         "cache": True,
         **({"fallback": False} if no_fallback else {}),
     }
-    if is_saved_model(named.model):
+    if takes_saved and is_saved_model(named.model):
         return reopened(named.model, arguments, **others)
     given = CompileInputs.of(named.model, *arguments)
     return Compilation.of(given, Options.of(given.nearest_gpu, **others))

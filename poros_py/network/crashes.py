@@ -66,7 +66,9 @@ def raise_if_strict(call: str, converter: Callable[..., Any], error: Exception) 
     if frames := _own_frames(converter, error):
         lines += ["\nTraceback of the converter (most recent call last):\n"]
         lines += [*traceback.format_list(frames), *traceback.format_exception_only(error)]
-    raise ConverterCrash("".join(lines).rstrip()) from error
+    raise ConverterCrash("".join(lines).rstrip()) from (
+        None if isinstance(error, BadResult) else error
+    )
 
 
 def _own_frames(converter: Callable[..., Any], error: Exception) -> list[traceback.FrameSummary]:

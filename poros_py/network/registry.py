@@ -168,6 +168,7 @@ def call_converter(
     One that the converter has no parameter for must be at its default, so none is ever ignored
     by oversight; `*_` and `**_` ignore the rest on purpose.
     """
+    __tracebackhide__ = True
     positional, named, takes_more, takes_more_names = _parameters(function)
     args, kwargs = [], {}
     for index, argument in enumerate(schema_of(op).arguments):

@@ -164,6 +164,7 @@ class Tensor:
     __getitem__ = tensor_indexing.subscript
     __iter__ = None  # Else Python would iterate by subscripts.
     select = tensor_indexing.select
+    index_select = tensor_indexing.index_select
     chunk = tensor_indexing.chunk
     flip = tensor_indexing.flip
 

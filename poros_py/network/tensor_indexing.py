@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from poros_py.errors import Unsupported
 from poros_py.network.size import Size, SizeLike
 
@@ -18,7 +20,9 @@ def subscript(x: Tensor, index: Any) -> Tensor:
     for item in items:
         is_basic = item is None or item is ... or isinstance(item, int | Size | slice)
         if not is_basic or isinstance(item, bool):
-            raise TypeError(f"a subscript is a {type(item).__name__}; use net.gather or net.where")
+            raise TypeError(
+                f"a subscript is a {type(item).__name__}; use index_select or masked_fill"
+            )
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
     if spare < 0 or sum(item is ... for item in items) > 1:
         raise IndexError(f"too many indices for {x}")
@@ -41,6 +45,12 @@ def select(x: Tensor, dim: int, index: SizeLike) -> Tensor:
     if place < 0 or place >= size:
         raise IndexError(f"index {index} is out of range for axis {dim} of {x}")
     return x.slice(dim, place, 1).squeeze(dim)
+
+
+def index_select(x: Tensor, dim: int, index: Tensor | torch.Tensor | Sequence[int]) -> Tensor:
+    """The elements at these places along one axis. A list or a `torch.Tensor` is a constant."""
+    given = x.net.constant(index) if isinstance(index, Sequence) else x.net.tensor(index)
+    return x.net.gather(x, dim, given.flatten())
 
 
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:

@@ -151,6 +151,7 @@ def _operands(net: Network, nodes: Sequence[Node]) -> dict[Node, Any]:
 
 
 def _convert(net: Network, node: Node, values: dict[Node, Any]) -> Any:
+    __tracebackhide__ = True
     function = converter_for(node.target)
     assert function is not None
     try:
@@ -164,6 +165,7 @@ def _convert(net: Network, node: Node, values: dict[Node, Any]) -> Any:
 
 
 def _call(function: Callable[..., Any], net: Network, node: Node, values: dict[Node, Any]) -> Any:
+    __tracebackhide__ = True
     assert isinstance(node.target, OpOverload)
     several = isinstance(type_of(node), list)
     read = {user.args[1] for user in node.users} if several else {0}
@@ -198,7 +200,8 @@ def _settle(net: Network, result: Any, wanted: Tensor) -> Tensor:
     sizes = zip(result.shape, wanted.shape, strict=False)
     disjoint = any(a.expr != b.expr and (a.max < b.min or b.max < a.min) for a, b in sizes)
     if disjoint or (result.dtype, result.ndim) != (wanted.dtype, wanted.ndim):
-        raise BadResult(f"returns {result}, where PyTorch gives {wanted}")
+        advice = "; cast it, or raise Unsupported" if result.dtype != wanted.dtype else ""
+        raise BadResult(f"returns {result}, where PyTorch gives {wanted}{advice}")
     if result.value is not None:
         return net.constant(result.value)
     settled = Tensor(net, wanted.dtype, wanted.shape, result.raw)

@@ -97,10 +97,11 @@ def _tried(
     """Tries each case with its group. Fails if a verdict is in `faults`, or if none converts."""
     __tracebackhide__ = True
     trier = Trier(executor, tolerances)
-    results = [
-        Finding(str(case.call.op), group, case.name, str(case.call), *trier(case))
-        for group, case in cases
-    ]
+    results = []
+    for group, case in cases:
+        results.append(Finding(str(case.call.op), group, case.name, str(case.call), *trier(case)))
+        if group == "example" and results[-1].verdict in FAULTS:
+            break  # Its variations would only say the same again.
     findings = Findings(name_of(converter), definition_of(converter), results)
     failed = [index for index, each in enumerate(results) if each.verdict in faults]
     if not failed and any(each.verdict == "converts" for each in results):
@@ -180,7 +181,7 @@ def _on_host_if_it_runs(call: Call) -> Call:
 
 def _cases(example: Call) -> Iterator[tuple[str, HardCase]]:
     """The example, and each variation that PyTorch runs and that no earlier one has made."""
-    yield "example", HardCase(str(example), example)
+    yield "example", HardCase("as given", example)
     seen = {_fingerprint(HardCase("", example))}
     for group, vary in GROUPS.items():
         for case in vary(example):

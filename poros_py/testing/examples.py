@@ -139,7 +139,9 @@ def _guesses(
         if any(word in argument.name for word in ("weight", "bias", "scale", "gamma", "beta")):
             shapes.sort(key=lambda each: len(each) != 1)
         floats = [torch.randn(each, generator=generator) for each in dict.fromkeys(shapes)]
-        indices, masks = [(x > 0).long() for x in floats], [x > 0 for x in floats]
+        # 0 and 1 are valid as any index. They alternate, since all zeros would tell nothing.
+        indices = [(torch.arange(x.numel()) % 3 != 1).long().reshape(x.shape) for x in floats]
+        masks = [x.bool() for x in indices]
         if argument.name.endswith(("mask", "condition")):
             return [*masks, *floats]
         return [*indices, *floats] if argument.name.endswith(_INDICES) else [*floats, *indices]

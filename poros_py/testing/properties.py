@@ -1,6 +1,6 @@
 """The part of the pytest plugin that adds where a test ran, and its worst error, to JUnit XML."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
@@ -28,6 +28,7 @@ class Properties:
         if self._seen and call.when != "setup":
             # JUnit XML takes them from the teardown's report, or from the call's if both fail.
             report.user_properties += properties_of(self._seen).items()
+            report.sections = list(_without_trace_records(report.sections))
         if call.when == "teardown":
             self._seen.clear()
         return report
@@ -50,6 +51,14 @@ class Properties:
 
 
 _NAMES = ("poros_executor", "poros_gpu", "poros_tensorrt", WORST_ERROR)
+
+
+def _without_trace_records(sections: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """pytest captures hundreds of empty records from PyTorch's tracer, which bury a failure."""
+    for title, text in sections:
+        lines = text.splitlines(keepends=True)
+        if kept := "".join(line for line in lines if " torch.__trace:" not in line):
+            yield title, kept
 
 
 def properties_of(seen: list[Observation]) -> dict[str, str]:

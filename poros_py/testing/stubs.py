@@ -167,7 +167,7 @@ def _value_source(value: Any, literal: bool) -> str:
 
 
 def _sampler(like: torch.Tensor) -> Any:
-    return torch.rand if like.ndim and bool((like >= 0).all()) else torch.randn
+    return torch.rand if like.numel() > 8 and bool((like >= 0).all()) else torch.randn
 
 
 def _survives_new_values(example: Call) -> bool:

@@ -9,6 +9,7 @@ import torch
 from poros_py.api import compile
 from poros_py.compiled import CompiledModel
 from poros_py.errors import PorosError, first_line
+from poros_py.graph.origin import coming_from
 from poros_py.graph.torch_private import fake_mode, pytree, quiet_fake_failures, true_float32
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.network.crashes import ConverterCrash, strict_converters
@@ -29,7 +30,8 @@ def model_of(case: HardCase) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """The case as a model and its inputs."""
 
     def alone(*inputs: torch.Tensor) -> Any:
-        return case.call.with_inputs(inputs)()
+        with coming_from(str(case.call.op), "this call", ""):
+            return case.call.with_inputs(inputs)()
 
     def chained(*inputs: torch.Tensor) -> Any:
         return pytree.tree_map_only(torch.Tensor, _negated, alone(*map(_negated, inputs)))

@@ -58,6 +58,10 @@ def test_it_is_lowered_by_todays_converters(poros, write, saved, scratch_registr
     assert message in poros("check", saved, "--import", name, exits=1).stdout
 
 
+def test_it_is_not_compiled_again(poros, saved):
+    assert "compiled already" in poros("compile", saved, "-o", "again.poros", exits=2).stderr
+
+
 def test_a_damaged_file(poros, saved_bytes):
     Path("cut.poros").write_bytes(saved_bytes[:-9])
     Path("text.poros").write_text("hello")

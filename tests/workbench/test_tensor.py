@@ -32,13 +32,14 @@ EXPRESSIONS = {
         *("x[0]", "x[-1, 1]", "x[..., :2]", "x[..., -2:]", "x[:, None, 1:, ::2]", "x[..., None]"),
         *("x[-9:99]", "x[:1]", "x[:, :, x.shape[2] // 2 :]", "x[x.shape[0] - 1]"),
         *("x.chunk(2, -1)[1]", "x.chunk(2, 1)[1]", "x.select(-1, -2)", "x.flip([0, -1])"),
+        "x.index_select(-1, torch.tensor([2, 0, 2]))",
         *("x.reshape(-1, 4)", "x.reshape(-1)", "x.permute(2, 0, 1)", "x[:, :1].expand(-1, 5, -1)"),
     ],
 }
 
 
 def evaluated(x, group):
-    return [eval(expression, {"x": x}) for expression in EXPRESSIONS[group]]
+    return [eval(expression, {"x": x, "torch": torch}) for expression in EXPRESSIONS[group]]
 
 
 @torch.library.custom_op("poros_tests::expressions", mutates_args=())
