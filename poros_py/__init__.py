@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from poros_py.compiled import load
     from poros_py.frontends.paddle import paddle_rule
     from poros_py.graph.inputs import Input
-    from poros_py.inspection import diff, inspect
+    from poros_py.inspection import copy_weights, diff, inspect
     from poros_py.network.registry import converter
 else:
     __getattr__ = lazy_attributes(
@@ -21,6 +21,7 @@ else:
             "compat": "poros_py.compat",
             "compile": "poros_py.api",
             "converter": "poros_py.network.registry",
+            "copy_weights": "poros_py.inspection",
             "diff": "poros_py.inspection",
             "inspect": "poros_py.inspection",
             "load": "poros_py.compiled",
@@ -36,6 +37,7 @@ __all__ = [
     "compat",
     "compile",
     "converter",
+    "copy_weights",
     "diff",
     "inspect",
     "load",

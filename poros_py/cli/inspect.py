@@ -1,7 +1,8 @@
 """`poros inspect`: how one model lowers."""
 
 from poros_py.cli import flags
-from poros_py.cli.terminal import check_writable, import_torch, show, working, write_page
+from poros_py.cli.outputs import check_outputs
+from poros_py.cli.terminal import import_torch, show, working, write_page
 
 
 def inspect(
@@ -14,7 +15,7 @@ def inspect(
 ) -> None:
     """Show a model's source ops, ATen ops and TensorRT layers."""
     with working(as_json):
-        check_writable(html)
+        check_outputs([html], [model], inputs)
         import_torch()
         from poros_py import inspection
         from poros_py.cli.models import arguments_for, find_model

@@ -1,9 +1,10 @@
 """Pairs the ops of two models, level by level."""
 
+import dataclasses
 import difflib
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 
 from poros_py.inspection.records import LEVELS, Op, Row, Status
 
@@ -37,6 +38,36 @@ def align(a: Levels, b: Levels) -> dict[str, list[Row]]:
         )
         do_the_same = are_akin and i not in ours and j not in theirs
         source.append(Row(i, j, _status((i, j), a["source"], b["source"], do_the_same)))
+    return {"source": source, "aten": aten, "layers": layers}
+
+
+def with_faults(
+    rows: Mapping[str, Sequence[Row]], sides: Sequence[tuple[Levels, Set[int]]]
+) -> dict[str, list[Row]]:
+    """Marks the rows that differ in value, given each side's source ops that are at fault."""
+    ours, theirs = (_at_fault(levels, source) for levels, source in sides)
+    return {
+        level: [
+            dataclasses.replace(
+                row,
+                in_value=(row.a in ours[level] or row.b in theirs[level])
+                and (level == "source" or not row.is_alike),
+            )
+            for row in rows[level]
+        ]
+        for level in LEVELS
+    }
+
+
+def _at_fault(levels: Levels, source: Set[int]) -> dict[str, Set[int]]:
+    """The fault of a folded op shows in the op that it was folded into."""
+    hosts = set()
+    for position in source:
+        while (op := levels["source"][position]).place == "folded" and op.operands:
+            position = op.operands[-1]
+        hosts.add(position)
+    aten = {n for n, op in enumerate(levels["aten"]) if op.parent in hosts}
+    layers = {n for n, op in enumerate(levels["layers"]) if op.parent in aten}
     return {"source": source, "aten": aten, "layers": layers}
 
 

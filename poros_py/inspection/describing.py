@@ -40,7 +40,7 @@ _BOOKKEEPING = ("loop", "conditional", "zero_is_placeholder")
 
 
 def printable(text: str) -> str:
-    """A model's file may put anything in a name, a terminal's escape codes included."""
+    """The text without control characters, which a model's file may put in a name."""
     return "".join(each if each.isprintable() else " " for each in text)
 
 
@@ -70,8 +70,10 @@ def value_text(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
 
 
-def arguments_of(node: Node, symbols: Mapping[sympy.Symbol, sympy.Symbol]) -> Parameters:
-    """All but the tensors that the model computes. `symbols` renames the inputs' sizes."""
+def arguments_of(
+    node: Node, symbols: Mapping[sympy.Symbol, sympy.Symbol], weights: bool = True
+) -> Parameters:
+    """An ATen op's arguments, but for computed tensors. `symbols` renames the inputs' sizes."""
     if not isinstance(node.target, OpOverload):
         return {}, ()
 
@@ -81,7 +83,7 @@ def arguments_of(node: Node, symbols: Mapping[sympy.Symbol, sympy.Symbol]) -> Pa
         if isinstance(argument, list | tuple):
             return list(map(known, argument))
         if isinstance(argument, Node):
-            return "computed" if (value := constant_of(argument)) is None else value
+            return "computed" if (value := constant_of(argument)) is None or not weights else value
         return argument
 
     texts = {name: value_text(known(value)) for name, value in named_arguments(node).items()}

@@ -4,13 +4,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 
+from poros_py.inspection.divergence.records import VALUE_HEADERS, Values, without_folders
 from poros_py.inspection.drawing import draw
 from poros_py.inspection.layout import ranks_of
+from poros_py.inspection.plot import plot
 from poros_py.inspection.records import LEVELS, OUTPUT_HEADERS, Comparison, Lowering, Op
-from poros_py.inspection.tables import short_location
 
-_CLASSES = {"differs": "differs", "only in A": "only-a", "only in B": "only-b"}
+_TABS = {"values": "Values", **LEVELS}
+_CLASSES = {
+    "spelling": "spelling",
+    "differs": "differs",
+    "only in A": "only-a",
+    "only in B": "only-b",
+}
 _PLACES = {"engine": "in an engine", "pytorch": "in PyTorch", "folded": "folded or dropped"}
+_FILTER = '<label class="filter"><input type="checkbox" id="filter"> List only the faults</label>'
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -30,8 +38,7 @@ def of_one(lowering: Lowering) -> str:
     return _page(lowering.model, header, _legend(_PLACES), panes)
 
 
-def of_two(comparison: Comparison) -> str:
-    a, b = comparison.a, comparison.b
+def of_two(comparison: Comparison, has_levels: bool = True) -> str:
     outputs = (
         f'<tr class="{"differs" if output.difference else ""}">'
         + "".join(f"<td>{escape(cell)}</td>" for cell in (str(index), *output.cells()))
@@ -39,18 +46,53 @@ def of_two(comparison: Comparison) -> str:
         for index, output in enumerate(comparison.outputs)
     )
     results = (
-        f'<div class="card results"><h2 class="{"good" if comparison.matches else "bad"}">'
+        f'<div class="card results"><h2 class="{"bad" if comparison.divergences else "good"}">'
         f"{comparison.verdict}</h2>{_table(OUTPUT_HEADERS, outputs)}</div>"
     )
+    panes = {"values": (comparison.values.tally(), _values(comparison.values))}
+    if not has_levels:
+        return _page("poros diff", f'<div class="cards">{results}</div>', _FILTER, panes)
+    a, b = comparison.a, comparison.b
     cards = f'<div class="cards">{_card(a, "A: ")}{_card(b, "B: ")}{results}</div>'
     statuses = {kind: status for status, kind in _CLASSES.items()}
-    controls = (
-        '<label class="filter"><input type="checkbox" id="filter"> List only what differs</label>'
-        + _legend(statuses | {"pytorch": _PLACES["pytorch"], "folded": _PLACES["folded"]})
+    controls = _FILTER + _legend(
+        statuses | {"pytorch": _PLACES["pytorch"], "folded": _PLACES["folded"]}
     )
-    panes = {level: (comparison.tally(level), _two_panes(comparison, level)) for level in LEVELS}
+    panes |= {level: (comparison.tally(level), _two_panes(comparison, level)) for level in LEVELS}
     header = f"{cards}<p>{escape(a.setting())}</p>"
     return _page(f"{a.model} against {b.model}", header, controls, panes)
+
+
+def _values(values: Values) -> str:
+    """The divergences, then the plot of the error, then the rows that it links to."""
+    found = "".join(
+        f'<section class="card"><h2 class="bad">{heading}</h2><dl>'
+        + "".join(
+            f"<dt>{label}</dt><dd>{'<br>'.join(map(escape, lines))}</dd>"
+            for label, lines in divergence.entries()
+        )
+        + "</dl></section>"
+        for heading, divergence in values.headed()
+    )
+    found = found or f'<h2 class="good">{escape(values.all_clear)}</h2>'
+    notes = "".join(f"<p>{escape(note)}</p>" for note in values.notes)
+    if not values.rows:
+        return f'<div class="list">{found}{notes}</div>'
+    keys = (
+        '<figcaption>Relative error: <span class="own">of each op, from the same input</span>'
+        '<span class="accumulated">accumulated</span>'
+        '<span class="limit">what rounding accounts for</span></figcaption>'
+    )
+    rows = (
+        f'<tr id="values-{number}" class="{row.status}">'
+        + "".join(f"<td>{escape(x)}</td>" for x in (row.a, row.b, row.location, *row.errors()))
+        + "</tr>"
+        for number, row in enumerate(values.rows)
+    )
+    return (
+        f'<div class="list"><figure>{keys}{plot(values)}</figure>{found}{notes}'
+        f"{_table(VALUE_HEADERS, rows)}</div>"
+    )
 
 
 def _two_panes(comparison: Comparison, level: str) -> str:
@@ -71,12 +113,12 @@ def _two_panes(comparison: Comparison, level: str) -> str:
             ops,
             [ranks[row] for row in row_of],
             [f"{level}-{row}" for row in row_of],
-            [_CLASSES.get(rows[row].status, "same") for row in row_of],
+            [_CLASSES.get(rows[row].mark, "same") for row in row_of],
         )
         for label, (ops, row_of) in zip("AB", sides, strict=True)
     ]
     lines = (
-        f'<tr id="{level}-{number}" class="{_CLASSES.get(row.status, "same")}">'
+        f'<tr id="{level}-{number}" class="{_CLASSES.get(row.mark, "same")}">'
         + "".join(f"<td>{_cell(op, row.differing) + _origin(op) if op else ''}</td>" for op in ops)
         + "</tr>"
         for number, (row, *ops) in enumerate(comparison.pairs(level))
@@ -88,7 +130,7 @@ def _page(title: str, header: str, controls: str, panes: Mapping[str, tuple[str,
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     tabs = "".join(
         f'<label class="tab"><input type="radio" name="level" id="show-{level}"'
-        f"{' checked' * (level == 'source')}>{LEVELS[level]} <small>{note}</small></label>"
+        f"{' checked' * (level == next(iter(panes)))}>{_TABS[level]} <small>{note}</small></label>"
         for level, (note, _) in panes.items()
     )
     sections = "".join(f'<main id="{level}">{pane}</main>' for level, (_, pane) in panes.items())
@@ -138,7 +180,6 @@ def _cell(op: Op, differing: tuple[str, ...] = ()) -> str:
 
 def _origin(op: Op, above: Sequence[Op] = ()) -> str:
     parent = escape(above[op.parent].name) if above and op.parent is not None else ""
-    location = (
-        f'<div class="place" title="{escape(op.location)}">{escape(short_location(op))}</div>'
-    )
+    short = escape(without_folders(op.location))
+    location = f'<div class="place" title="{escape(op.location)}">{short}</div>'
     return parent + location

@@ -15,6 +15,7 @@ from poros_py.graph.symbols import size_symbol
 from poros_py.graph.types import all_nodes, type_of
 from poros_py.inspection import describing, records
 from poros_py.inspection.describing import printable, type_text
+from poros_py.inspection.divergence.sites import SourceAttributes
 from poros_py.inspection.records import Op
 from poros_py.network.records import Layer
 from poros_py.program import Block
@@ -26,16 +27,17 @@ _SIZES = "computed from sizes"
 
 
 def read_levels(
-    captured: Graph, executable: Executable, signature: Signature
-) -> dict[str, list[Op]]:
+    captured: Graph, executable: Executable, signature: Signature, attributes: SourceAttributes
+) -> tuple[dict[str, list[Op]], dict[int, int]]:
+    """Also gives the position of the source op of each captured node, by its key."""
     lowered = executable.program.graph
-    source, by_key = _source_ops(captured, lowered, signature)
+    source, by_key = _source_ops(captured, lowered, signature, attributes)
     aten, by_node = _aten_ops(lowered, by_key, signature)
     for op in aten:
         if op.parent is not None and source[op.parent].place != "pytorch":
             source[op.parent].place, source[op.parent].note = op.place, op.note
     layers = _layers(executable, aten, by_node, signature)
-    return {"source": source, "aten": aten, "layers": layers}
+    return {"source": source, "aten": aten, "layers": layers}, by_key
 
 
 class _Level:
@@ -101,9 +103,8 @@ def _op_name(op: Any) -> str:
 
 
 def _source_ops(
-    captured: Graph, lowered: Graph, signature: Signature
+    captured: Graph, lowered: Graph, signature: Signature, attributes: SourceAttributes
 ) -> tuple[list[Op], dict[int, int]]:
-    """Also gives the position of the source op of each captured node, by its key."""
     level, by_key, previous = _Level(captured, signature), {}, None
     survivors = {metadata(node).get("key") for node in all_nodes(lowered) if _is_op(node)}
     for node, operands in level.nodes():
@@ -112,11 +113,25 @@ def _source_ops(
         origin = origin_of(node)
         if (origin, node.graph) != previous:
             level.add(Op(_op_name(origin.op), "", (), "folded", _location(node)))
+            level.ops[-1].parameters, level.ops[-1].defaults = _own_attributes(node, attributes)
         position, op, previous = len(level.ops) - 1, level.ops[-1], (origin, node.graph)
         op.operands = tuple(sorted({*op.operands, *operands} - {position}))
         op.result = type_text(type_of(node)) or op.result
         level.makers[node], by_key[key_of(node)] = (position,), position
     return level.finish(), by_key
+
+
+def _own_attributes(node: Node, attributes: SourceAttributes) -> describing.Parameters:
+    """A source op's, which lowering may fold away, as it does a batch norm's `eps`."""
+    origin = origin_of(node)
+    if origin.call in attributes:
+        given = attributes[origin.call].items()
+        return {printable(name): describing.value_text(value) for name, value in given}, ()
+    return (
+        describing.arguments_of(node, {}, weights=False)
+        if origin.op == str(node.target)
+        else ({}, ())
+    )
 
 
 def _aten_ops(

@@ -1,9 +1,13 @@
 """What an inspection finds, as plain data."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar, cast
+
+from poros_py.inspection.divergence.records import Divergence, Values
+
+T = TypeVar("T")
 
 LEVELS = {"source": "Source ops", "aten": "ATen ops", "layers": "TensorRT layers"}
 
@@ -91,10 +95,19 @@ class Row:
     status: Status
     differing: tuple[str, ...] = ()
     """The parameters whose values differ."""
+    in_value: bool = False
+    """Whether a divergence is here. If not, what differs in the row is spelling alone."""
 
     @property
     def is_alike(self) -> bool:
         return self.status in ("same", "follows")
+
+    @property
+    def mark(self) -> str:
+        """The status to show: "spelling" for a difference that changes no value."""
+        if self.in_value:
+            return "differs" if self.is_alike else self.status
+        return "same" if self.is_alike else "spelling"
 
 
 @dataclass(frozen=True)
@@ -115,12 +128,45 @@ class OutputPair:
 OUTPUT_HEADERS = ("Output", "A", "B", "Largest error", "Relative L2", "Verdict")
 
 
+class _Deferred(Generic[T]):
+    """A field that may be given as a function, which is called when the field is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, instance: object, value: T | Callable[[], T]) -> None:
+        vars(instance)[self._name] = value
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:
+            raise AttributeError(self._name)  # So that the dataclass sees no default.
+        if callable(held := vars(instance)[self._name]):
+            held = vars(instance)[self._name] = held()
+        return cast(T, held)
+
+
 @dataclass(frozen=True)
 class Comparison:
-    a: Lowering
-    b: Lowering
-    rows: dict[str, list[Row]]
-    outputs: list[OutputPair]
+    """`a`, `b` and `rows` take engines to be built, which is put off until one of them is read."""
+
+    a: _Deferred[Lowering] = _Deferred()
+    b: _Deferred[Lowering] = _Deferred()
+    rows: _Deferred[dict[str, list[Row]]] = _Deferred()
+    outputs: list[OutputPair]  # type: ignore[misc]
+    values: Values  # type: ignore[misc]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+
+    @property
+    def divergences(self) -> list[Divergence]:
+        """Every place where the two compute different values from the same input."""
+        return self.values.divergences
+
+    @property
+    def first_divergence(self) -> Divergence | None:
+        """Where the values first part; None if the two models agree."""
+        return next(iter(self.divergences), None)
 
     @property
     def matches(self) -> bool:
@@ -129,6 +175,8 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
+        if self.matches and self.divergences:
+            return "The results are within tolerance on these inputs, but values inside differ."
         return f"The results {'match' if self.matches else 'differ'} on the same inputs."
 
     def pairs(self, level: str) -> Iterator[tuple[Row, Op | None, Op | None]]:
@@ -139,11 +187,26 @@ class Comparison:
             yield row, a, b
 
     def tally(self, level: str) -> str:
-        differing = sum(not row.is_alike for row in self.rows[level])
-        return f"{differing} of {len(self.rows[level])} differ" if differing else "all alike"
+        rows = self.rows[level]
+        in_value = sum(row.in_value for row in rows)
+        spelling = sum(row.mark == "spelling" for row in rows)
+        if not spelling:
+            return f"{in_value} of {len(rows)} differ" if in_value else "all alike"
+        what = "precision" if self.values.precision else "spelling"
+        return f"{in_value or 'none'} of {len(rows)} differ in value, {spelling} in {what} alone"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"matches": self.matches, **dataclasses.asdict(self)}
+        return {**self.findings(), **dataclasses.asdict(self)}
+
+    def findings(self) -> dict[str, Any]:
+        """The part of `to_dict()` that needs no engine."""
+        first = self.first_divergence
+        return {
+            "matches": self.matches,
+            "first_divergence": first and dataclasses.asdict(first),
+            "outputs": list(map(dataclasses.asdict, self.outputs)),
+            "values": dataclasses.asdict(self.values),
+        }
 
 
 def count(number: int, noun: str) -> str:

@@ -1,0 +1,1 @@
+"""Copies a Paddle model's weights into its PyTorch port."""
