@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import torch
+import torchvision
 
 import poros_py as poros
 from graphs.paddle.legacy import raw_op
@@ -54,7 +55,7 @@ def _section(pair):
     source = load_paddle(recording.model)
     assert_matches_paddle(source.reference, recording)
     (in_paddle,) = recording.runs[0].outputs.values()
-    names = {"torch": torch, "F": torch.nn.functional}
+    names = {"torch": torch, "F": torch.nn.functional, "torchvision": torchvision}
     function = eval(f"lambda {', '.join(pair.inputs)}: {pair.torch}", names)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
