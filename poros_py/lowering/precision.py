@@ -194,7 +194,7 @@ class _Narrower(_Recaster):
             largest, may_be_mask = 0.0, not is_final
             if isinstance(leaf, Node) and leaf not in masks:
                 largest = _largest_constant(leaf)
-                may_be_mask &= is_pointwise or name in _FILLS
+                may_be_mask &= is_pointwise or name in _FILLS or name == "embedding"
             elif type(leaf) in (int, float) and math.isfinite(leaf):
                 # Elsewhere an int is an axis or a size, and a small float is a norm's epsilon.
                 is_data = is_pointwise or leaf <= -_SMALLEST_MASK

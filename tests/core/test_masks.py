@@ -21,6 +21,7 @@ def ways_to_mask(q, k, v, keep, number):
         "filled, then biased": scores.masked_fill(hidden, number) + q[..., :4],
         "chosen": torch.where(hidden, number, scores),
         "made by a matmul": scores - (1 - keep[..., :1] @ keep[..., :1, :]) * -number,
+        "looked up": scores + torch.embedding(q.new_tensor([[number], [0]]), keep.long())[..., 0],
         "baddbmm": torch.baddbmm(bias[0], q[0], k[0].mT, alpha=0.25),
     }
     return {name: each.softmax(-1) @ v for name, each in written_out.items()} | {
