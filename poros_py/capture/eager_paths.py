@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from poros_py.capture.reachable import Reachable
 from poros_py.graph import origin
 from poros_py.graph.switches import Setting, Switch
 from poros_py.graph.torch_private import CAUSAL_MASK_DETECTOR, is_recording
@@ -19,7 +20,7 @@ _QUESTIONS = ("is_compiling", "is_exporting")
 
 
 def _replacing(owner: Any, name: str, replacement: Callable[..., Any]) -> Setting:
-    """While the setting is held, traces call `replacement` with the original function first."""
+    """A setting under which traces call `replacement`, with the original function first."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -70,7 +71,7 @@ def _has_fast_path(encoder: Any, src: torch.Tensor) -> bool:
 
 
 def _is_causal(_: Any, mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """PyTorch would read the mask's values here, only to choose a quicker kernel."""
+    """Whether a mask was said to be causal. PyTorch would read its values, to choose a kernel."""
     return is_causal is True
 
 
@@ -81,16 +82,26 @@ transformers_as_in_eager = Switch(
 
 
 def _answer(original: Callable[[], bool]) -> bool:
-    return not origin.is_own_file(sys._getframe(2).f_code.co_filename) and original()
+    caller: Any = sys._getframe(2)
+    while caller.f_code.co_name in _QUESTIONS:  # PyTorch has older names for them.
+        caller = caller.f_back
+    return not origin.is_own_file(caller.f_code.co_filename) and original()
 
 
-_not_compiling = Switch(*(_replacing(torch.compiler, name, _answer) for name in _QUESTIONS)).held
+_ANSWERS = {name: _replacing(torch.compiler, name, _answer) for name in _QUESTIONS}
+_not_compiling = Switch(*_ANSWERS.values()).held
 
 
 @contextlib.contextmanager
-def answering_as_in_eager(is_on: bool) -> Iterator[None]:
-    """Tells the user's own code that it is not being compiled. Installed packages get the truth."""
-    with _not_compiling() if is_on else contextlib.nullcontext():
+def answering_as_in_eager(reachable: Reachable) -> Iterator[None]:
+    """Tells the user's own code that it is not being compiled. Installed packages get the truth.
+
+    Variables that hold the functions themselves are left for the caller to restore.
+    """
+    for answer in _ANSWERS.values():
+        for variable in reachable.holders_of_methods(answer.value.__wrapped__):
+            variable.set(answer.value)
+    with _not_compiling():
         yield
 
 

@@ -44,7 +44,10 @@ class Freezer:
         self._positions: dict[Any, int] = {}
 
     def freeze(self, value: Any, is_initial: bool = False) -> tuple[Frozen, list[torch.Tensor]]:
-        """Also gives the tensors. An initial value's containers are copied, unless shared."""
+        """The frozen value, and its tensors.
+
+        An initial value's containers are copied, unless something else holds them too.
+        """
         tensors: list[torch.Tensor] = []
         numbers: list[Any] = []
 

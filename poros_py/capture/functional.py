@@ -18,7 +18,7 @@ _DROPOUTS += tuple(getattr(aten, f"{each.__name__}_") for each in _DROPOUTS)
 
 
 def made_functional(program: ExportedProgram) -> bool:
-    """Changes the program in place. False if it has to be traced again instead."""
+    """Takes the writes out of the program, in place. False if it must be traced again instead."""
     modules = [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
     if _reveal_aliases(nodes) or any(map(_needs_retracing, nodes)):
@@ -27,7 +27,10 @@ def made_functional(program: ExportedProgram) -> bool:
 
 
 def _needs_retracing(node: Node) -> bool:
-    """A scope holds a graph of its own; a norm in training writes, though its schema denies it."""
+    """Whether only a second trace makes the node functional.
+
+    A scope holds a graph of its own; a norm in training writes, though its schema denies it.
+    """
     return bool(updated_statistics(node)) or getattr(node.target, "__name__", "") in _SCOPES
 
 
@@ -38,9 +41,9 @@ def updated_statistics(node: Node) -> tuple[Any, ...]:
 
 
 def _reveal_aliases(nodes: list[Node]) -> bool:
-    """A dropout that drops nothing returns its operand, but is traced as a copy of it.
+    """Turns idle dropouts into aliases, and says whether one of them is then written to.
 
-    That matters only where either is written to afterwards, which is what this answers.
+    A dropout that drops nothing returns its operand, but is traced as a copy of it.
     """
     shared: set[int] = set()
     is_written = False

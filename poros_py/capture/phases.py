@@ -186,7 +186,10 @@ class Explorer:
             raise self._drift(variables[0], [])
 
     def _give_up_on(self, lines: dict[Variable, str]) -> None:
-        """Also on their namesakes, so that a counter in each layer costs one trace in all."""
+        """Takes the spies out of variables that are used.
+
+        Their namesakes go too, so that a counter in each layer costs one trace in all.
+        """
         for variable, line in lines.items():
             alike = {x for x in self._spied if x.key == variable.key and x.key is not None}
             self._reads.update(dict.fromkeys({variable, *alike}, line))

@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from poros_py.graph.evaluation import run_graph
 from poros_py.graph.guards import Guard, all_hold, probe_points
+from poros_py.graph.metadata import attribute_of
 from poros_py.graph.symbols import Ranges, Sizes, evaluate
 from poros_py.graph.torch_private import fake_mode, pytree, quiet_fake_failures
 from poros_py.graph.types import TensorType, type_of
@@ -86,11 +87,15 @@ def _shapes_hold(graph: Graph, sizes: Sizes) -> bool:
                     if known and isinstance(size, int) and evaluate(dim, sizes) != size:
                         raise ValueError(f"{node} has another shape")
 
+    def fake(mode: Any, node: Node) -> Any:
+        # An op on real tensors alone would run, and may write to the model's state.
+        return pytree.tree_map_only(torch.Tensor, mode.from_tensor, attribute_of(node))
+
     try:
-        with quiet_fake_failures(), fake_mode(), torch.no_grad():
+        with quiet_fake_failures(), fake_mode() as mode, torch.no_grad():
             types = map(type_of, graph.find_nodes(op="placeholder"))
             inputs = [torch.empty(each.shape_at(sizes), dtype=each.dtype) for each in types]
-            run_graph(graph, inputs, sizes, check, _EVERY_BLOCK_ONCE)
+            run_graph(graph, inputs, sizes, check, _EVERY_BLOCK_ONCE, functools.partial(fake, mode))
     except Exception:
         return False
     return True

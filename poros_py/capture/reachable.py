@@ -11,7 +11,9 @@ import functools
 import random
 import re
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,8 +28,8 @@ from poros_py.graph.torch_private import MODULE_MEMBERS
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "paddle", "poros_py", "sympy", "torch"}
 _WITH_GENERATORS = (random, numpy, numpy.random)
 _PLAIN_OBJECTS = (
-    *(torch.nn.Module, types.SimpleNamespace),
-    *(collections.UserDict, collections.UserList),
+    *(torch.nn.Module, types.SimpleNamespace, threading.local),
+    *(collections.UserDict, collections.UserList, weakref.WeakKeyDictionary),
 )
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _WRAPPED = {
@@ -95,7 +97,7 @@ class Reachable:
         if self.is_named("manual_seed"):
             self._hold(variables.RandomState(torch.default_generator, "torch.manual_seed"))
 
-    def holders_of_methods(self, target: Any) -> list[Variable | None]:
+    def holders_of_methods(self, target: Any) -> list[Variable]:
         """The variables that hold the object itself, or one of its bound methods."""
         methods = [x for x in self.objects.values() if _parts_of(x)[:1] == ("__self__",)]
         holding = [target, *(x for x in methods if getattr(x, "__self__", None) is target)]
@@ -173,7 +175,7 @@ class Reachable:
     def _visit_object(self, value: Any, path: str) -> None:
         self._queue.append((type(value), None))
         is_module = isinstance(value, torch.nn.Module)
-        if type(value).__dictoffset__:
+        if type(value).__dictoffset__ or isinstance(value, threading.local):
             attributes = dict(vars(value))
             for members in (attributes.pop(k) for k in MODULE_MEMBERS if k in attributes):
                 if isinstance(members, dict):  # A scripted module has wrappers here.
@@ -207,7 +209,8 @@ class Reachable:
                 scope.names[name] = None
                 self._queue.append((scope.target.get(name), Variable(scope, name)))
         for name in _imported_by(code):
-            self._queue.append((sys.modules.get(name), None))
+            relative = f"{scope.target.get('__package__')}.{name}".rstrip(".")
+            self._queue.extend((sys.modules.get(each), None) for each in (name, relative))
         for name in (*code.co_names, *(each for each in code.co_consts if type(each) is str)):
             self._names.add(name)
             for holder, value in self._unnamed.pop(name, ()):

@@ -26,7 +26,7 @@ _SPELLINGS = {
 
 
 class SymbolicLengths(TorchFunctionMode):
-    """Enter it inside a trace."""
+    """Records recurrent layers without unrolling them. Enter it inside a trace."""
 
     def __torch_function__(
         self,

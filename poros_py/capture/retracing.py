@@ -13,7 +13,7 @@ from poros_py.graph.torch_private import higher_order_op
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
-    """Consumes `program`."""
+    """The program, traced again without its writes. This consumes `program`."""
     ours = _stand_in_ops()
     for module in program.graph_module.modules():
         if isinstance(module, GraphModule):
@@ -28,7 +28,10 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
 
 
 def _separate_copies(graph: Graph) -> None:
-    """Export gets its outputs mixed up if one tensor is the new value of two."""
+    """Gives each copy into an input or a buffer a clone of its value.
+
+    Export gets its outputs mixed up if one tensor is the new value of two.
+    """
     for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         target, value = write.args[:2]
         if isinstance(value, Node) and target.op == "placeholder":
@@ -44,7 +47,7 @@ def _loop(test: Any, body: Any, carried: Sequence[Any], operands: Sequence[Any])
 
 @functools.cache
 def _stand_in_ops() -> dict[Any, Any]:
-    """Each records, when traced, the PyTorch op that it stands in for."""
+    """Our ops for control flow. Each records, when traced, the one that it stands in for."""
     return {
         torch.ops.higher_order.cond: higher_order_op("poros_cond", control_flow.branch),
         torch.ops.higher_order.while_loop: higher_order_op("poros_loop", _loop),

@@ -147,11 +147,15 @@ class Session:
         return results
 
     def _place_spies(self) -> set[Variable]:
-        """Gives the variables that now hold one. A collection's goes wherever it is held."""
+        """Puts spies in the spied variables, and gives those that now hold one.
+
+        A collection's spy goes wherever the collection is held.
+        """
         hidden = set()
         for variable in self._spied:
             spy = Spy(functools.partial(self.reads.__setitem__, variable))
             target, is_whole = variable.holder.target, variable.key is None
+            places: Sequence[Variable | None]
             places = self._variables.reachable.referrers[id(target)] if is_whole else [variable]
             if isinstance(variable.holder, RandomState):
                 places = self._variables.reachable.holders_of_methods(target)
@@ -216,7 +220,7 @@ class Session:
 
 
 def _is_pytorchs_own(variable: Variable) -> bool:
-    """A recurrent layer lists its weights again whenever they are other objects, as in a trace."""
+    """Whether it is a recurrent layer's list of its weights, which each trace renews."""
     return any(name in str(variable) for name in RECURRENT_CACHES)
 
 

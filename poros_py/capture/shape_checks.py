@@ -27,7 +27,7 @@ Pairs = Iterator[tuple[Size, Size]]
 
 
 def shape_checks(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:
-    """Raises if some operands do not fit at the traced sizes."""
+    """Guards for the sizes that must fit. Raises if some do not at the traced sizes."""
     for node in all_nodes(graph):
         rule = _RULES.get(getattr(node.target, "overloadpacket", None))
         if rule is None or not _is_checkable(node, ranges, sizes):
@@ -46,7 +46,10 @@ def shape_checks(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:
 
 
 def _is_checkable(node: Node, ranges: Ranges, sizes: Sizes) -> bool:
-    """Sizes that depend on values stay in PyTorch, whose kernels check less of empty tensors."""
+    """Whether the node's sizes are all known and none is 0.
+
+    Sizes that depend on values stay in PyTorch, whose kernels check less of empty tensors.
+    """
     for leaf in pytree.tree_leaves((node.args, node.kwargs)):
         if isinstance(leaf, Symbolic) and not leaf.expr.free_symbols <= ranges.keys():
             return False
@@ -69,7 +72,7 @@ class _Call:
         return [Size(dim, self._ranges) for dim in type_of(operand).shape]
 
     def shape(self, name: str) -> list[Size]:
-        """A 0-d tensor counts as a vector of one."""
+        """An argument's shape. A 0-d tensor counts as a vector of one."""
         return self.shape_of(self.arguments[name]) or [Size(1)]
 
     def number(self, name: str) -> Size:
@@ -80,7 +83,10 @@ class _Call:
         return evaluate(size.expr, self._sizes)
 
     def stretched(self, shape: Sequence[Size], place: Sequence[Size | None]) -> Pairs:
-        """For `shape` to broadcast to `place`, in which None depends on values."""
+        """The sizes that must be equal for `shape` to broadcast to `place`.
+
+        None in `place` is a size that depends on values.
+        """
         padded = itertools.chain(reversed(place), itertools.repeat(Size(1)))
         for size, room in zip(reversed(shape), padded, strict=False):
             if room is not None and not size.is_always(1):

@@ -16,7 +16,7 @@ _UPDATES = ("append", "appendleft", "extend", "extendleft", "add", "update", "cl
 
 
 class Spy:
-    """Takes updates and arithmetic. Any other use is reported with its line, and raises."""
+    """A value that takes updates and arithmetic. Any other use is reported, and raises."""
 
     def __init__(self, on_read: Callable[[str], None]) -> None:
         self._on_read = on_read

@@ -52,14 +52,21 @@ def preserved(model: torch.nn.Module, written: Iterable[torch.Tensor] = ()) -> I
 
 def put_back(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Gives the tensor its earlier value, unseen by autograd's check for writes."""
-    if not tensor.equal(value) and not _repeats_elements(tensor):
+    if not _bytes_of(tensor).equal(_bytes_of(value)) and not _repeats_elements(tensor):
         with torch.inference_mode(tensor.is_inference()):
             tensor.data.copy_(value)
 
 
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    return flat.view(-1).view(torch.uint8)
+
+
 def _is_dense(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
-    return is_plain and tensor.layout == torch.strided and not tensor.is_meta
+    return (
+        is_plain and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    )
 
 
 def _memory_of(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -16,12 +16,18 @@ from poros_py.network.registry import decomposition_for
 
 
 def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Export bounds the result by the operand's size before it is broadcast."""
+    """`masked_select`, broadcast first.
+
+    Export bounds the result by the operand's size before it is broadcast.
+    """
     return torch.masked_select(*torch.broadcast_tensors(input, mask))
 
 
 def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Indices in a tensor must be on the CPU, where a compiled model keeps no tensors."""
+    """`tensor_split`, as slices.
+
+    Indices in a tensor must be on the CPU, where a compiled model keeps no tensors.
+    """
     if args and isinstance(args[0], torch.Tensor) and args[0].ndim == 1:
         ends = [0, *args[0].tolist(), None]
         dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
@@ -36,7 +42,7 @@ def _shape_as_tensor(x: torch.Tensor) -> torch.Tensor:
 
 
 def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """Export does not see `tensor.data = value`."""
+    """`tensor.data = value`, which export does not see, as a write."""
     if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
         raise PorosError(
             f"the model gives a tensor another shape or dtype through .data at "
@@ -55,7 +61,10 @@ def _decomposed(op: Any) -> Callable[..., Any]:
 
 
 def _indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
-    """Export would take the count of a constant mask for a size that depends on data."""
+    """`x[key]`, with constant masks as positions.
+
+    Export would take the count of a constant mask for a size that depends on data.
+    """
 
     def positions(part: Any) -> Sequence[Any]:
         if type(part) is not torch.Tensor or part.dtype != torch.bool or not part.ndim:
@@ -72,7 +81,7 @@ def _indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
 
 
 def _check_masks(x: torch.Tensor, parts: Sequence[Any]) -> None:
-    """As PyTorch does, which it cannot once a mask has become positions."""
+    """Raises as PyTorch does for a mask that does not fit, before it becomes positions."""
 
     def axes_taken(part: Any) -> int:
         if isinstance(part, torch.Tensor):
@@ -89,7 +98,10 @@ def _check_masks(x: torch.Tensor, parts: Sequence[Any]) -> None:
 
 
 def _from_front(norm: Callable[..., Any]) -> Callable[..., Any]:
-    """Export keeps an axis of size 1 that a norm removes, if it is counted from the end."""
+    """The norm, with its axes counted from the front.
+
+    Export keeps an axis of size 1 that a norm removes, if it is counted from the end.
+    """
 
     def call(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         def counted(dim: Any) -> Any:
@@ -103,7 +115,10 @@ def _from_front(norm: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _pooling(pool: Callable[..., Any], op: Any, reduce: Callable[..., Any]) -> Callable[..., Any]:
-    """A window's size must be a constant, so one that spans a varying axis becomes a reduction."""
+    """The pooling, with a reduction for each dynamic axis that its window spans.
+
+    A window's size must be a constant.
+    """
     arguments = schema_of(op).arguments[1:]
     names, rank = [argument.name for argument in arguments], arguments[0].N
 
@@ -172,7 +187,7 @@ _SPELLINGS.update(
 
 
 class Traceable(TorchFunctionMode):
-    """Enter it inside a trace."""
+    """Swaps calls for spellings that export can trace. Enter it inside a trace."""
 
     def __torch_function__(
         self,

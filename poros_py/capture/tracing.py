@@ -4,6 +4,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import nullcontext
 from typing import Any
 
 import sympy
@@ -85,7 +86,7 @@ class Tracer:
         return self._weights.unused(variants)
 
     def _trace_in_each_order(self, sizes: Sizes, phase: Phase, spied: Set[Variable]) -> Trace:
-        """Also notes in the signature whether the order of the arguments' keys matters."""
+        """Traces one call, and notes in the signature whether the order of keys matters."""
         trace, numbering = self._trace(sizes, phase, spied, None), Numbering([sizes])
         for reorder in _REORDERINGS[: max(self._signature.most_keys - 1, 0)]:
             if not self._signature.is_ordered:
@@ -134,7 +135,7 @@ class Tracer:
         self._asks = None
 
     def _run(self, session: Session) -> Trace | None:
-        """None if the model wrote to tensors that have to be traced as buffers."""
+        """One trace; None if the model wrote to tensors that have to be traced as buffers."""
         sizes, ranges = session.sizes, self._signature.ranges
         held = [session.phase[variable].types[n] for variable, n in keys_of(session.phase)]
         types = [*self._signature.inputs.values(), *held]
@@ -207,10 +208,8 @@ class Tracer:
         )
         dynamic_shapes = {"tensors": varying} if any(varying) else None
         root = _Root(self._source.traceable, session.call_model, self._variables.written)
-        with (
-            eager_paths.transformers_as_in_eager(),
-            eager_paths.answering_as_in_eager(self._asks is not None),
-        ):
+        answers = eager_paths.answering_as_in_eager(self._variables.reachable)
+        with eager_paths.transformers_as_in_eager(), answers if self._asks else nullcontext():
             return torch.export.export(root, examples, dynamic_shapes=dynamic_shapes, strict=False)
 
     def _refusal(self, error: Exception, session: Session) -> PorosError:
@@ -265,7 +264,10 @@ class _Root(torch.nn.Module):
 
 
 def _emptiness_guards(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:
-    """An engine cannot hold a tensor that is only sometimes empty, so each case gets a graph."""
+    """Guards on whether each size that may be 0 is.
+
+    An engine cannot hold a tensor that is only sometimes empty, so each case gets a graph.
+    """
     first_with: dict[sympy.Expr, Node] = {}
     for node in all_nodes(graph):
         for dim in (dim for each in tensor_types(node) for dim in each.shape):

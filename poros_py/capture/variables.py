@@ -224,7 +224,7 @@ class Memo(Holder):
         return {key: results.get(id(key)) for key in entries}
 
     def changes(self, before: Mapping[Any, Any]) -> list[Any]:
-        """Only results that hold tensors, and whose arguments hold none, can matter to a call."""
+        """The new entries that can matter to a call: tensors that are not keyed by tensors."""
         added = ((key, value) for key, value in self.read().items() if key not in before)
         return [key for key, value in added if holds_tensors(value) and not holds_tensors(key)]
 

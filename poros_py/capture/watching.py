@@ -26,7 +26,7 @@ _NEED_VALUES = ("numpy", "__array__", "data_ptr", "tolist", "__dlpack__")
 
 
 class Watcher(TorchFunctionMode):
-    """Enter it inside a trace. `stand_ins` has the tensor to use for a real one, by its id."""
+    """Sees each PyTorch call of a trace. `stand_ins` replace real tensors, by their ids."""
 
     def __init__(self, stand_ins: Mapping[int, torch.Tensor], watched: Sequence[Any]) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class ConstantWrites:
         """Each such tensor and its value before the first write, by its id."""
 
     def watch(self) -> None:
-        """Call it inside a trace."""
+        """Starts watching the running trace."""
         on_traced_node(functools.partial(self._note, attribute_reader()))
 
     def _note(self, attribute: Callable[[Node], Any], node: Node) -> None:

@@ -43,13 +43,16 @@ class CompileInputs:
 
     @property
     def nearest_gpu(self) -> torch.device:
-        """The source's, or else the examples'; the CPU if neither is on one."""
+        """The source's GPU, or else the examples'; the CPU if neither is on one."""
         devices = [each.device for each in map(example_of, self.given) if each is not None]
         return next((each for each in (self.device, *devices) if each.type == "cuda"), self.device)
 
     @property
     def input_devices(self) -> list[torch.device]:
-        """An example stays on the CPU if it was given there beside others on a GPU."""
+        """The device of each input.
+
+        An example stays on the CPU if it was given there beside others on a GPU.
+        """
         examples = list(map(example_of, self.given))
         is_placed = not self.is_held_on_host and any(
             each is not None and each.is_cuda for each in examples

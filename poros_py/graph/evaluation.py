@@ -60,11 +60,12 @@ def run_graph(
     sizes: Sizes,
     visit: Visitor,
     control_flow: Mapping[Any, Block] = CONTROL_FLOW,
+    attribute: Callable[[Node], Any] = attribute_of,
 ) -> Any:
     """Shows `visit` each node's value. Assertions and writes to inputs and state are left out."""
 
     def run_block(block: Graph, *operands: Any) -> Any:
-        return run_graph(block, operands, sizes, visit, control_flow)
+        return run_graph(block, operands, sizes, visit, control_flow, attribute)
 
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     last_user = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
@@ -72,7 +73,7 @@ def run_graph(
         if block := block_of(node):
             values[node] = functools.partial(run_block, block)
         elif node.op == "get_attr":
-            values[node] = attribute_of(node)
+            values[node] = attribute(node)
         elif node.op == "call_function" and (node.users or tensor_types(node)):
             values[node] = run_node(node, values, sizes, control_flow)
             visit(node, values[node])

@@ -35,7 +35,10 @@ _TRACE_ONLY = (
 
 
 class Importer:
-    """`rename` maps the trace's input sizes to ours; any other symbol depends on data."""
+    """Copies traced graphs into ours.
+
+    `rename` maps the trace's input sizes to ours; any other symbol depends on data.
+    """
 
     def __init__(
         self, rename: Mapping[sympy.Symbol, Any], origin: Callable[[Node], Origin]
@@ -157,7 +160,10 @@ class Importer:
 
 
 def _own_assertions_first(graph: Graph) -> Iterator[Node]:
-    """Export puts a twin, with a message that says little, ahead of each of the model's own."""
+    """The nodes, with the model's own assertions moved ahead of export's.
+
+    Export puts a twin, with a message that says little, ahead of each of the model's own.
+    """
     twins: list[Node] = []
     for node in graph.nodes:
         if node.target is assert_scalar and str(node.args[1]).startswith("Runtime assertion"):

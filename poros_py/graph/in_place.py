@@ -30,7 +30,7 @@ _NEVER_PROMOTE = ("copy_", "fill_", "index_", "masked_", "put_", "scatter_")
 
 
 def remove_unobserved_writes(graph: Graph) -> bool:
-    """Works on a graph as PyTorch traced it. True if no write is left; else changes nothing."""
+    """Replaces every write in a graph as PyTorch traced it, or none. True if it did."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     # These may make a tensor that overlaps itself, or read the memory behind a view.
     has_strides = any("strided" in str(node.target) for node in graph.nodes)
@@ -72,7 +72,7 @@ def _whole_behind(write: Node) -> Node | None:
 
 
 def _scatter_back(write: Node, position: dict[Node, int]) -> None:
-    """What reads the whole after the write gets a copy of it with the new part."""
+    """Gives what reads the whole after the write a copy of it with the new part."""
     part: Any = write.args[0]
     updated = write
     while part.target in _SCATTERS:
@@ -104,7 +104,10 @@ def _parameters(op: OpOverload) -> list[tuple[str, str]]:
 
 
 def _keeps_its_dtype(write: Node) -> bool:
-    """In place, the result keeps the target's dtype; out of place, it is promoted."""
+    """Whether the op gives the same dtype out of place.
+
+    In place, the result keeps the target's dtype; out of place, it is promoted.
+    """
     name, dtype = str(write.target).split(".")[1], write.meta["val"].dtype
     if name.startswith(_GIVE_BOOL):
         return bool(dtype == torch.bool)

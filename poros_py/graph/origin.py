@@ -60,7 +60,10 @@ def current_location() -> str:
 
 
 def note_location(node: Node) -> None:
-    """Export keeps only the frames named `forward`, which would lose the lines of a function."""
+    """Notes the model's current line on a traced node.
+
+    Export keeps only the frames named `forward`, which would lose the lines of a function.
+    """
     custom = node.meta["custom"] = {**current_marks(), **node.meta.get("custom", {})}
     if ANNOTATION not in custom and (line := current_location()) != UNKNOWN:
         custom[ANNOTATION] = (str(node.target), line, node.name)

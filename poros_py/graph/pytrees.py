@@ -85,7 +85,10 @@ def _keys_of(tree: Any) -> list[Any]:
 
 
 def tree_of(outline: Outline) -> Any:
-    """With each class itself where its module is imported already. Nothing is imported for it."""
+    """The pytree structure for an outline.
+
+    It has each class itself where its module is imported already. Nothing is imported for it.
+    """
     if outline is None:
         return pytree.tree_structure(0)
     module, name, keys, context, children = outline

@@ -13,7 +13,10 @@ class Setting(NamedTuple):
 
 
 class Switch:
-    """The first thread in sets the values, and the last one out puts back what was there."""
+    """Settings that are held together.
+
+    The first thread in sets the values, and the last one out puts back what was there.
+    """
 
     def __init__(self, *settings: Setting) -> None:
         self._settings = settings

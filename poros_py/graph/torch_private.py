@@ -69,7 +69,7 @@ def schema_of(op: OpOverload) -> Any:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share memory, fake ones included."""
+    """A number that is equal for tensors that share memory, fake ones included."""
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -98,7 +98,7 @@ def interval_of(expr: sympy.Expr, limits: Limits) -> tuple[Any, Any]:
 
 
 def expression_as_made(number: Any) -> sympy.Basic:
-    """Before the replacements that assertions have since taught the environment."""
+    """A symbolic number's expression, before what assertions have since taught the environment."""
     return number.node._expr
 
 
@@ -222,13 +222,16 @@ class _WithoutTracedTf32(TorchDispatchMode):
 
 
 def without_traced_tf32() -> Any:
-    """A TorchScript trace holds the TF32 switch in each convolution, out of reach of the flags."""
+    """A mode that turns TF32 off in traced convolutions.
+
+    A TorchScript trace holds the TF32 switch in each convolution, out of reach of the flags.
+    """
     mode: Any = _WithoutTracedTf32
     return mode()
 
 
 def current_stream_handle(device: int) -> int:
-    """Several microseconds quicker than making a `torch.cuda.Stream`."""
+    """The current stream's handle, several microseconds quicker than a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device)
 
 
@@ -237,7 +240,7 @@ def registered_pytree_types() -> Mapping[Any, Any]:
 
 
 def write_count(tensor: torch.Tensor) -> int:
-    """Goes up with each write in place, but for one through `.data`."""
+    """A count that goes up with each write in place, but for one through `.data`."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -267,14 +270,14 @@ def shape_env() -> ShapeEnv:
 
 @contextmanager
 def off_the_record() -> Iterator[None]:
-    """Values made in here get no node of the graph."""
+    """A scope whose values get no node of the graph."""
     with disable_proxy_modes_tracing():
         yield
 
 
 @contextmanager
 def for_real() -> Iterator[None]:
-    """Ops in here compute real values, even in the middle of a trace."""
+    """A scope whose ops compute real values, even in the middle of a trace."""
     with off_the_record(), unset_fake_temporarily(), torch._C.DisableTorchFunction():
         yield
 

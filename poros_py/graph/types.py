@@ -78,7 +78,7 @@ def is_random(node: Node) -> bool:
 
 
 def draws_random_numbers(graph: Graph) -> bool:
-    """Whether it uses any that it draws."""
+    """Whether the graph draws random numbers and uses them."""
     return any(node.users and is_random(node) for node in all_nodes(graph))
 
 

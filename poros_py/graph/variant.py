@@ -12,7 +12,7 @@ from poros_py.graph.symbols import Ranges
 
 @dataclass(frozen=True)
 class Variant:
-    """A model has one of these for each way that it behaves within the range of its inputs."""
+    """A graph for one way that a model behaves within the range of its inputs."""
 
     graph: Graph
     """Functional ATen ops, but for `copy_` at the end into the inputs and buffers it writes."""

@@ -26,7 +26,10 @@ def write_container(file: BinaryIO, tensors: Mapping[str, torch.Tensor]) -> None
 
 
 def read_container(file: BinaryIO, name: str | Path) -> dict[str, torch.Tensor]:
-    """Nothing is parsed, and no claimed size allocated, until the checksum holds."""
+    """The tensors of a file.
+
+    Nothing is parsed, and no claimed size allocated, until the checksum holds.
+    """
     header = file.read(_HEADER.size)
     if not header.startswith(MAGIC):
         if zipfile.is_zipfile(file):

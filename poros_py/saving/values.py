@@ -118,7 +118,7 @@ def _encoded_expression(expr: sympy.Basic) -> Any:
 
 
 def _decoded_expression(data: Any) -> Any:
-    """Never from text, which SymPy would pass to `eval`."""
+    """An expression from its tree. Never from text, which SymPy would pass to `eval`."""
     match data:
         case bool():
             return sympy.true if data else sympy.false

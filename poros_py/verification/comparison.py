@@ -15,7 +15,10 @@ from poros_py.graph.types import dtype_name
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element may be off by `atol + rtol * |expected| + max_error * largest magnitude`."""
+    """How far a result may be from the expected one.
+
+    An element may be off by `atol + rtol * |expected| + max_error * largest magnitude`.
+    """
 
     rtol: float = 0.0
     atol: float = 0.0

@@ -92,7 +92,10 @@ def other_inputs(
 def _varied(
     example: torch.Tensor, position: int, consumers: set[Any], generator: torch.Generator
 ) -> torch.Tensor:
-    """An example may be an index, a mask or sorted, and an invalid one can stop a GPU for good."""
+    """The example with other values, if it can have any.
+
+    An example may be an index, a mask or sorted, and an invalid one can stop a GPU for good.
+    """
     if not example.numel():
         return example
     if example.dtype == torch.bool:

@@ -111,7 +111,7 @@ class Trial:
                 _quick_kernels(variant, sizes),
                 true_float32(),
             ):
-                if is_varied and variant.sets_variables and not states:
+                if is_varied and variant.sets_variables and signature.ranges and not states:
                     # What the largest call leaves in a cache must not change a smaller one.
                     with torch.no_grad(), self._leaving_the_seed():
                         largest = self._samples(variant, corner(signature.ranges, "max"), False)
@@ -174,7 +174,10 @@ class Trial:
 
 
 def _quick_kernels(variant: Variant, sizes: Sizes) -> contextlib.AbstractContextManager[None]:
-    """cuDNN takes seconds to compile its kernels, which one call does not repay."""
+    """A scope without cuDNN, unless a tensor is large.
+
+    cuDNN takes seconds to compile its kernels, which one call does not repay.
+    """
     types = {each for node in all_nodes(variant.graph) for each in tensor_types(node)}
     is_small = all(
         each.symbols <= sizes.keys()

@@ -20,7 +20,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def module(step, **attributes):
-    """A module with these attributes whose forward is `step`. A `Buffer` is registered."""
+    """A module with these attributes whose forward is `step`."""
     model = type(step.__name__, (nn.Module,), {"forward": step})()
     for name, value in copy.deepcopy(attributes).items():
         setattr(model, name, value)
@@ -232,6 +232,13 @@ def test_closures_globals_and_class_attributes(monkeypatch):
     compiled = poros.compile(model, (torch.randn(3),))
     assert TOTAL is first and not last.any() and not Shared.top.any()
     assert_runs_alike(compiled, model)
+
+
+def test_a_buffer_that_decays_in_place_under_dynamic_shapes():
+    model = module(lambda self, x: x * self.h.mul_(0.5))
+    model.register_buffer("h", zeros() + 1)
+    compiled = poros.compile(model, (poros.Input(min=(1, 2, 3), max=(3, 2, 3)),), verify=False)
+    assert_runs_alike(compiled, model, [(1, 2, 3), (3, 2, 3)])
 
 
 def test_a_recurrent_layer_over_chunks_of_any_length():

@@ -1,12 +1,16 @@
 """A trace takes the path that an eager call takes, or the model is refused."""
 
 import contextlib
+import graphlib
 import inspect
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 import poros_py as poros
 from poros_py.graph import torch_private
@@ -80,7 +84,7 @@ def test_an_error_that_an_eager_call_catches_too():
 
 def test_the_eager_side_of_is_compiling_is_taken():
     def model(x):
-        return x + 1 if torch.compiler.is_compiling() else x.clamp(max=100) + 1
+        return x + 1 if torch.compiler.is_exporting() or is_compiling() else x.clamp(max=100) + 1
 
     large = torch.full((3,), 200.0)
     assert_matches(poros.compile(model, (torch.randn(3),))(large), model(large))
@@ -149,6 +153,14 @@ def test_a_failed_capture_says_one_thing(capfd, caplog):
     assert "\n" not in str(caught.value)
     assert "symbolic_shapes" not in (printed := capfd.readouterr().err) and "aten" not in printed
     assert "Could not guard on data-dependent expression" in caplog.text
+
+
+@pytest.mark.parametrize("package", ["capture", "graph"])
+def test_no_circle_of_imports(package):
+    files = (Path(poros.__file__).parent / package).glob("*.py")
+    pattern = rf"from poros_py\.{package}(?:\.| import )(\w+)"
+    imports = {file.stem: re.findall(pattern, file.read_text(encoding="utf-8")) for file in files}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == imports.keys()
 
 
 def test_the_private_names_of_pytorch_are_still_there():
