@@ -24,6 +24,7 @@ from poros_py.graph.types import (
 )
 from poros_py.graph.variant import Variant
 from poros_py.runtime.executable import Executable
+from poros_py.verification.detections import Detections
 from poros_py.verification.samples import (
     describe,
     other_inputs,
@@ -116,7 +117,8 @@ class Trial:
                     with torch.no_grad(), self._leaving_the_seed():
                         largest = self._samples(variant, corner(signature.ranges, "max"), False)
                         call([tensor.clone() for tensor in largest])
-                return self._observe(call)
+                self._detections = Detections(source.framework)
+                return self._detections.expected(lambda: self._observe(call))
 
         try:
             try:
@@ -152,7 +154,7 @@ class Trial:
             return executable(flat, self.sizes, request.device)
 
         with preserved(torch.nn.Module(), states):
-            return self._observe(call)
+            return self._detections.actual(lambda: self._observe(call))
 
     def _observe(self, call: Callable[[list[torch.Tensor]], Any]) -> Any:
         """The result and, where the model writes, the inputs after it and later results."""

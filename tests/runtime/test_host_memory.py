@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import poros_py as poros
-from poros_py.capture import tracing
+from poros_py.capture import session
 from poros_py.graph.torch_private import true_float32
 from poros_py.network.binding import ContextFactory
 from poros_py.runtime import runtime_cache_pool
@@ -74,7 +74,7 @@ def test_the_oldest_spares_make_room_and_one_too_large_displaces_none(monkeypatc
 
 
 def test_a_compile_keeps_none_of_its_traces(monkeypatch):
-    traces, declare = [], tracing.declare_symbol
+    traces, declare = [], session.declare_symbol
     monkeypatch.setattr(
         tracing,
         "declare_symbol",
