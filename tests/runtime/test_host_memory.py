@@ -76,7 +76,7 @@ def test_the_oldest_spares_make_room_and_one_too_large_displaces_none(monkeypatc
 def test_a_compile_keeps_none_of_its_traces(monkeypatch):
     traces, declare = [], session.declare_symbol
     monkeypatch.setattr(
-        tracing,
+        session,
         "declare_symbol",
         lambda env, *more: traces.append(weakref.ref(env)) or declare(env, *more),
     )
