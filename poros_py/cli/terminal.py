@@ -13,7 +13,6 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from poros_py.cli.outputs import check_outputs
 from poros_py.errors import PorosError, first_line
 
 FOUND_A_FAULT = 1
@@ -38,10 +37,6 @@ def show(result: Result, as_json: bool, is_fine: bool = True) -> None:
         Console(width=None if sys.stdout.isatty() else PIPED_WIDTH).print(result)
     if not is_fine:
         raise typer.Exit(FOUND_A_FAULT)
-
-
-def check_writable(path: Path | None) -> None:
-    check_outputs([path], [])
 
 
 def write_page(page: Path, html: str) -> None:

@@ -170,7 +170,7 @@ class State(torch.nn.Module):
         if self._is_stored(name, held):
             buffer, value = getattr(self, held.buffer), as_tensor(value)
             if _same_type(buffer, value):
-                buffer.copy_(value.clone())  # Export fails if two buffers get one tensor.
+                buffer.copy_(value)
                 return
         elif self._is_unchanged(held, value):
             return
