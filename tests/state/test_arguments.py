@@ -88,6 +88,7 @@ def test_a_cache_that_changes_the_results_of_smaller_calls():
         poros.compile(Rescaling(), (poros.Input(min=(2,), max=(9,)),))
 
 
+@pytest.mark.slow
 def test_a_max_shape_too_large_to_verify():
     inputs = [poros.Input(min=(2,), opt=(4,), max=(2**31 - 1,), names={0: "n"})] * 64
     with pytest.raises(poros.PorosError, match="lower max, or pass verify=False"):
