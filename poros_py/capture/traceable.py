@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from poros_py.errors import PorosError
 from poros_py.graph.origin import current_location
 from poros_py.graph.torch_private import for_real, is_recording, pytree, schema_of
+from poros_py.graph.types import MASK_DTYPES
 from poros_py.network.registry import decomposition_for
 
 
@@ -78,6 +79,18 @@ def _indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
         return x[key]
     _check_masks(x, parts)
     return x[tuple(plain)]
+
+
+def _assign(x: torch.Tensor, key: Any, value: Any) -> None:
+    """`x[key] = value`. PyTorch 2.11 cannot trace it with a 0-d tensor among plain indices."""
+    parts = key if isinstance(key, tuple) else (key,)
+    tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+    is_position = len(tensors) == 1 and not tensors[0].ndim and tensors[0].dtype not in MASK_DTYPES
+    if is_position and not any(isinstance(part, list | tuple | bool) for part in parts):
+        place = x[tuple(part.item() if part is tensors[0] else part for part in parts)]
+        place[...] = value
+    else:
+        x[key] = value
 
 
 def _check_masks(x: torch.Tensor, parts: Sequence[Any]) -> None:
@@ -167,6 +180,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 }
 
 _SPELLINGS[torch.Tensor.__getitem__] = _indexed
+_SPELLINGS[torch.Tensor.__setitem__] = _assign
 _DATA: Any = torch.Tensor.data
 _SPELLINGS.update({_DATA.__get__: torch.Tensor.detach, _DATA.__set__: _set_data})
 _SPELLINGS.update(dict.fromkeys((torch._shape_as_tensor, _SHAPE, _SHAPE.default), _shape_as_tensor))

@@ -229,7 +229,7 @@ class Tracer:
         kept = ", ".join(map(str, list(session.phase)[:3]))
         if "DataDependent" in type(error).__name__:
             fix = "write what depends on a tensor's values with torch.cond, or script the model"
-        elif "Aliased inputs" in str(error):
+        elif "view input mutations" in str(error):
             fix = "it keeps another view of a tensor that it writes to, so take the view in forward"
         else:
             fix = "check that the model runs on such inputs and that torch.export can trace it"
