@@ -74,8 +74,8 @@ def record_model(name, folder):
             shutil.copy(original.with_suffix(".pdiparams"), model.with_suffix(".pdiparams"))
         program = read_program(model)
         weights = read_weights(model, program.parameters.values(), program.unused)
-        model.with_suffix(".pdiparams").unlink()
         outputs = [run.outputs for run in run_model(paddle, original, list(feeds(program)))]
+        model.with_suffix(".pdiparams").unlink()
         thin = {key: _factor(key, weight) or weight for key, weight in weights.items()}
         torch.save({"weights": thin, "outputs": outputs}, target / "thin.pt")
 

@@ -29,6 +29,8 @@ _NOT_COMPUTING = re.compile(
 )
 # Paddle reads out of bounds, or has no one answer, unless these get values as in their examples.
 _EXAMPLES_ONLY = re.compile(r"searchsorted|bucketize|.*(roi|nms|proposals|loss|attention).*")
+# One example sorts ties unstably. Another is saved without a write, and returns stale memory.
+_NO_ONE_ANSWER = ("argsort", "isin")
 
 
 def record_functions():
@@ -81,6 +83,8 @@ def _example_calls(paddle, name):
             result = function(*args, **kwargs)
         finally:
             depth[0] -= 1
+        if "axis" in call[1]:  # As an input of the program, it would be refused.
+            call[1]["axis"] = _map(lambda x: x.squeeze().tolist(), call[1]["axis"], torch.Tensor)
         if _leaves(result, paddle.Tensor) and "out" not in kwargs:
             calls.append(call)
         return result
@@ -128,8 +132,8 @@ def _examples(paddle, name):
     """The docstring's statements, calling `f`. An in-place form may borrow its plain form's."""
     function, short = _find(paddle, name), name.rpartition(".")[2]
     text = inspect.getdoc(function) or ""
-    if name == "paddle.isin":
-        return []  # One of them is saved without its last write, and returns stale memory.
+    if short in _NO_ONE_ANSWER:
+        return []
     if ">>>" not in text:
         with contextlib.suppress(AttributeError):
             function = _find(paddle, name.removesuffix("_"))

@@ -56,6 +56,14 @@ def integer_division(paddle, x, y):
     return raw_op(paddle, "elementwise_div", {"X": x, "Y": y})
 
 
+@CASES.case(torch.tensor([[1.0, -3, 2], [0, 1, 1]]))
+def branches(paddle, x):
+    def choose(limit):
+        return paddle.static.nn.cond(paddle.mean(x) > limit, lambda: x * 2, lambda: x + 1)
+
+    return {"taken": choose(0), "not taken": choose(1)}
+
+
 @CASES.case(dynamic_input(BATCH, 4))
 def loop(paddle, x):
     nn = paddle.static.nn

@@ -11,7 +11,7 @@ _ROIS = "t([[1, 0, 6, 5], [0, 2, 7, 4]], 'float32'), t([2], 'int32')"
 
 _CALLS = {
     "F.unfold": [f"r(2, 3, 6, 5), {each}" for each in _WINDOWS],
-    "F.fold": [f"r(2, 12, 15), [6, 5], {_WINDOWS[0]}"],
+    "F.fold": ["r(2, 12, 9), [6, 5], [3, 2], [2, 1], [1, 0], [1, 2]"],
     "F.affine_grid": [
         f"r(2, {rank}, {rank + 1}), [2, 1, {sizes}], {corners}"
         for rank, sizes in [(2, "3, 4"), (2, "1, 3"), (3, "2, 3, 4")]
@@ -71,6 +71,7 @@ _CALLS = {
         "i(0, 99, 3, 4), 1",
     ],
     "isin": ["i(0, 9, 3, 4), i(0, 9, 3)", "i(0, 99, 4, 9), i(0, 99, 40), invert=True"],
+    "argsort": ["r(2, 3, 4), 1", "i(0, 2, 80), stable=True", "i(0, 2, 80), -1, True, True"],
     "mode": ["i(0, 3, 6, 9)", "i(0, 3, 7, 6), 0, True"],
     "cummax cummin": ["i(0, 4, 3, 9), 1", f"{_NAN}, 1"],
     "unique": ["i(0, 4, 3, 4), True, True, True", "i(0, 2, 2, 9), True, True, True, 1"],

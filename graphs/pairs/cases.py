@@ -13,13 +13,15 @@ class Pair(NamedTuple):
     paddle: str
     """An expression in the inputs, `paddle`, `F` (its `nn.functional`) and `ops` (its `_C_ops`)."""
     torch: str
-    """An expression in the inputs, `torch` and `F`: what one would write to get the same."""
+    """An expression in the inputs, `torch`, `F` and `torchvision`: what one would write instead."""
     is_legacy: bool = False
 
 
 def row(first, last):
     return torch.arange(first, last + 1.0).reshape(1, 1, 1, -1)
 
+
+APART = torch.tensor([[0.0, 0, 1, 1], [1, 0, 2, 1]])
 
 PAIRS = {
     "Convolution": [
@@ -216,6 +218,112 @@ PAIRS = {
             "ops.batch_norm(x, paddle.zeros([1]), paddle.ones([1]), paddle.ones([1]), "
             'paddle.zeros([1]), True, 0.9, 1e-5, "NCHW", False, True)[0]',
             "F.batch_norm(x, torch.zeros(1), torch.ones(1), training=False)",
+        ),
+    ],
+    "Detection": [
+        Pair(
+            "RoI align by default",
+            "Paddle shifts each box by half a pixel unless told not to, and torchvision only if "
+            "told to.",
+            {"x": row(0, 3), "box": torch.tensor([[1.0, 0, 3, 1]])},
+            'paddle.vision.ops.roi_align(x, box, paddle.ones([1], "int32"), 1)',
+            "torchvision.ops.roi_align(x, [box], 1)",
+        ),
+        Pair(
+            "RoI align of a box with no extent",
+            "With adaptive sampling such a box has no samples, and Paddle divides by their count.",
+            {"x": row(0, 3), "box": torch.tensor([[1.0, 0, 1, 1]])},
+            'paddle.vision.ops.roi_align(x, box, paddle.ones([1], "int32"), 1)',
+            "torchvision.ops.roi_align(x, [box], 1, aligned=True)",
+        ),
+        Pair(
+            "The order after NMS by class",
+            "Paddle's detections are by class and then by score, and torchvision's by score alone.",
+            {"boxes": APART, "scores": torch.tensor([[0.5, 0], [0, 0.9]])},
+            "ops.multiclass_nms3(boxes[None], scores[None], None, 0.1, -1, -1, 0.5, True, 1, -1)"
+            "[0][:, 1]",
+            "scores.amax(0)[torchvision.ops.nms(boxes, scores.amax(0), 0.5)]",
+        ),
+        Pair(
+            "NMS in pixels",
+            "Unless `normalized`, Paddle counts both edges as pixels of a box, so boxes that only "
+            "touch overlap. `matrix_nms` does the same, and `generate_proposals` with "
+            "`pixel_offset`.",
+            {"boxes": APART, "scores": torch.tensor([[0.9, 0.5]])},
+            "ops.multiclass_nms3(boxes[None], scores[None], None, 0.1, -1, -1, 0.3, False, 1, -1)"
+            "[0][:, 1]",
+            "scores[0][torchvision.ops.nms(boxes, scores[0], 0.3)]",
+        ),
+    ],
+    "Quantisation": [
+        Pair(
+            "The scale and the zero point",
+            "Paddle's scale is the largest magnitude, not the step, and its zero point is ignored. "
+            "With `round_type=1` a tie goes away from zero.",
+            {"x": torch.tensor([0.5, 2.5, 200]), "s": torch.tensor([127.0])},
+            'raw_op(paddle, "quantize_linear", {"X": x, "Scale": s, "ZeroPoint": s}, ["Y"], '
+            "quant_axis=-1, round_type=1)",
+            "(torch.round(x / s) + s).clamp(-128, 127)",
+            is_legacy=True,
+        ),
+    ],
+    "Rarer functions": [
+        Pair(
+            "The arguments of unfold",
+            "Paddle's are kernel, stride, padding, dilation, and PyTorch's kernel, dilation, "
+            "padding, stride. Four paddings are top, left, bottom, right, unlike a convolution's.",
+            {"x": row(1, 4)},
+            "F.unfold(x, [1, 2], [1, 2])",
+            "F.unfold(x, [1, 2], [1, 2])",
+        ),
+        Pair(
+            "affine_grid by default",
+            "Paddle aligns the corners. It then gives NaN for an axis of size 1.",
+            {"theta": torch.eye(2, 3)[None]},
+            "F.affine_grid(theta, [1, 1, 2, 2])",
+            "F.affine_grid(theta, [1, 1, 2, 2])",
+        ),
+        Pair(
+            "put_along_axis and scatter",
+            "Paddle broadcasts the indices over the other axes.",
+            {"x": torch.zeros(2, 2), "index": torch.tensor([[1]])},
+            "paddle.put_along_axis(x, index, 5.0, 1)",
+            "torch.scatter(x, 1, index, 5.0)",
+        ),
+        Pair(
+            "The median of an even count",
+            "Paddle takes the mean of the middle two, and PyTorch the lower.",
+            {"x": torch.tensor([1.0, 2, 3, 4])},
+            "paddle.median(x)",
+            "torch.median(x)",
+        ),
+        Pair(
+            "Searching for minus infinity",
+            "Paddle puts whatever is not finite at the end.",
+            {"x": torch.tensor([1.0, 2]), "y": torch.tensor([-math.inf])},
+            "paddle.searchsorted(x, y)",
+            "torch.searchsorted(x, y)",
+        ),
+        Pair(
+            "erfinv outside its domain",
+            "Paddle gives an infinity. Its `gammaincc` gives 1 outside its own.",
+            {"x": torch.tensor([-2.0, 2])},
+            "paddle.erfinv(x)",
+            "torch.erfinv(x)",
+        ),
+        Pair(
+            "Cross entropy of far logits",
+            "Paddle takes a logit as at most 64 below the largest.",
+            {"x": torch.tensor([[0.0, 100]]), "label": torch.tensor([0])},
+            "F.cross_entropy(x, label)",
+            "F.cross_entropy(x, label)",
+        ),
+        Pair(
+            "The mean loss of no labels",
+            "Where every label is ignored, Paddle's mean is 0.",
+            {"x": torch.ones(1, 2), "label": torch.tensor([1])},
+            "F.nll_loss(x, label, ignore_index=1)",
+            "F.nll_loss(x, label, ignore_index=1)",
         ),
     ],
 }

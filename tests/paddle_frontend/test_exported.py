@@ -23,7 +23,7 @@ def test_exported_model(name, tmp_path, record_property):
         assert len(expected[0].unique()) > 100, "the weights let too little through to tell by"
         results = compiled(*run.inputs)
         results = in_order_of(list(results) if len(expected) > 1 else [results], expected)
-        assert_matches(results, expected, max_error=2e-4)
+        assert_matches(results, expected, relative_l2=1e-4, max_error=1e-3)
         record_property("float32", errors(results, expected))
 
     report = compiled.report

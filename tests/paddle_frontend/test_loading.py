@@ -16,6 +16,7 @@ from poros_py.frontends.load import load_source
 from poros_py.frontends.paddle import is_paddle_model, legacy, load_paddle, registry
 from poros_py.frontends.paddle.__main__ import main as translate_command
 from poros_py.frontends.paddle.params import read_weights, write_weights
+from poros_py.frontends.paddle.program import Parameter
 from poros_py.frontends.paddle.reader import read_program
 from poros_py.frontends.source import DeclaredInput
 from poros_py.testing import assert_matches, check
@@ -278,3 +279,11 @@ def test_a_saved_model_needs_no_paddle_file_and_takes_weights_by_their_names(
     assert_matches_paddle(loaded, small)
     loaded.load_weights({name: torch.zeros_like(value) for name, value in weights.items()})
     assert not loaded(*small.runs[0].inputs).any()
+
+
+def test_weights_as_paddleslim_stores_them(tmp_path):
+    stored = {"w": torch.tensor([-128, 5], dtype=torch.int8), "w@scale": torch.tensor([[1.0, 2]])}
+    write_weights(tmp_path / "m.pdiparams", stored)
+    declared = [Parameter(name, torch.float32, (2,)) for name in stored]
+    wanted = {"w": torch.tensor([-128.0, 5]), "w@scale": torch.tensor([1.0, 2])}
+    torch.testing.assert_close(read_weights(tmp_path / "m.json", declared), wanted)

@@ -151,6 +151,13 @@ for _op, _function in {
     _fold_binary(_op, _decided(_function), torch.bool)
 
 
+@fold("logical_not")
+def logical_not(x: Known) -> Known:
+    if not x.is_constant:
+        raise NotFoldable
+    return _each(operator.not_, x, to=torch.bool)
+
+
 @fold("floor")
 def floor(x: Known) -> Known:
     return _each(_floor, x) if x.dtype.is_floating_point else x

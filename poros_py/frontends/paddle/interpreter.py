@@ -29,6 +29,7 @@ from poros_py.graph.torch_private import is_recording
 
 _CONTROL_FLOW = ("pd_op.if", "pd_op.while")
 _LAYERS_SHOWN = 3
+_BY_DATA = "an axis or a size that it needs depends on a tensor's values; make that a constant"
 
 Scope = dict[int, Value]
 
@@ -139,8 +140,9 @@ class _Runner:
             except (_OpError, torch.OutOfMemoryError):
                 raise
             except Exception as error:  # A rule is any PyTorch code, and a file can ask anything.
+                cause = _BY_DATA if "DataDependent" in type(error).__name__ else first_line(error)
                 raise _OpError(
-                    f"{self.file}: cannot run {op.name} at {op.layer}: {first_line(error)}"
+                    f"{self.file}: cannot run {op.name} at {op.layer}: {cause}"
                 ) from error
             for value in op.reads:
                 if last_reader.get(value) is op:

@@ -51,7 +51,7 @@ def read_weights(
         files = dict.fromkeys(names, combined)
         weights = _read_named(combined, [names, sorted({*names, *stored_names})])
     for parameter in parameters:
-        found = weights[parameter.name]
+        found = weights[parameter.name] = _as_declared(weights, parameter)
         if (found.dtype, found.shape) != (parameter.dtype, parameter.shape):
             raise PorosError(
                 f"{files[parameter.name]} does not match {model.name}: {parameter.name!r} should "
@@ -59,6 +59,16 @@ def read_weights(
                 f"{found.dtype} {list(found.shape)}; {_MEND}"
             )
     return {name: weights[name] for name in names}
+
+
+def _as_declared(weights: dict[str, torch.Tensor], parameter: Parameter) -> torch.Tensor:
+    """PaddleSlim stores a vector of scales as a row, and a quantised float weight as int8."""
+    name, found = parameter.name, weights[parameter.name]
+    if name.endswith(("@scale", "@zero_point")) and found.numel() == math.prod(parameter.shape):
+        return found.view(parameter.shape)
+    if f"{name}@scale" in weights and found.dtype == torch.int8:
+        return found.to(parameter.dtype)
+    return found
 
 
 def write_weights(path: Path, weights: dict[str, torch.Tensor]) -> None:

@@ -42,6 +42,8 @@ _OVERWRITTEN_OPERAND = {
     "pd_op.batch_norm_": None,
     "pd_op.array_pop": 0,
 }
+_LEGACY_UNSET = 1.7711300426541744e27
+"""What Paddle 2 gives a variable that a loop sets first."""
 _UNUSED = "__non_persistable"
 """Marks a parameter that inference does not use: a recurrent layer's state for dropout."""
 
@@ -217,6 +219,8 @@ class _Reader:
             self.outputs.append((_expect(int, attributes["col"]), operands[0]))
             return None
         if name == "pd_op.full" and _is_placeholder(attributes, declared[0]):
+            self.placeholders[results[0]] = declared[0]
+        if name == "pd_op.assign_value" and attributes.get("values") == [_LEGACY_UNSET]:
             self.placeholders[results[0]] = declared[0]
         if name == "pd_op.while":
             attributes["unset"] = {

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poros_py.frontends.control_flow import branch
 from poros_py.frontends.paddle.arrays import require
 from poros_py.frontends.paddle.registry import paddle_rule
 from poros_py.frontends.paddle.rules.elementwise import in_dtype
@@ -16,6 +17,7 @@ from poros_py.frontends.paddle.values import (
     Scalar,
     Value,
     as_int,
+    as_tensors,
     is_number,
 )
 
@@ -189,3 +191,13 @@ def closed_range(
 def assert_(condition: Tensor, shown: Value) -> tuple[()]:
     require(condition.all(), "an assert of the Paddle program failed")
     return ()
+
+
+@paddle_rule("select_input")
+def select_input(index: Value, first: Value, second: Value, *, device: torch.device) -> Value:
+    """A legacy `if` is translated to one `if` for each side, and this choice between them."""
+    if isinstance(index, Known) and index.is_constant:
+        return second if index.items[0] else first
+    mask, *sides = as_tensors([index, first, second], device)
+    chosen: Tensor = branch(mask.reshape(()) != 0, lambda _, b: (b,), lambda a, _: (a,), sides)[0]
+    return chosen

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from poros_py.frontends.paddle.registry import paddle_rule
 from poros_py.frontends.paddle.rules.layout import pad
+from poros_py.frontends.paddle.values import is_number
 
 
 @paddle_rule("unfold")
@@ -75,5 +76,5 @@ def affine_grid(theta: Tensor, shape: list[int], *, align_corners: bool) -> Tens
 @paddle_rule("crop")
 def crop(x: Tensor, shape: list[int], offsets: list[int]) -> Tensor:
     for axis, (size, start) in enumerate(zip(shape, offsets or [0] * len(shape), strict=True)):
-        x = x.narrow(axis, start, x.shape[axis] - start if size == -1 else size)
+        x = x.narrow(axis, start, x.shape[axis] - start if is_number(size) and size == -1 else size)
     return x
