@@ -37,6 +37,8 @@ class Options:
     min_ops: int | None = None
     """The fewest that an engine may have, in place of the default rule."""
     describes_layers: bool = False
+    binds_weights: bool = True
+    """Whether large true-float32 weights are inputs of the engines, and not in their plans."""
     repro_dir: str | os.PathLike[str] | None = None
 
     @staticmethod

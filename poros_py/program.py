@@ -14,6 +14,7 @@ from poros_py.errors import BuildError
 from poros_py.graph.origin import origin_of
 from poros_py.graph.types import TensorType
 from poros_py.network.records import NetworkRecord
+from poros_py.network.weight_parts import WeightParts
 from poros_py.overrides import Overrides
 from poros_py.report import Fallback
 
@@ -86,6 +87,8 @@ class EngineSpec(NamedTuple):
     opt_shapes: tuple[tuple[int, ...], ...]
     is_dynamic: bool
     layers: int
+    bound: dict[str, WeightParts]
+    """Further inputs, which are computed once when it is loaded."""
 
 
 @dataclass(frozen=True)

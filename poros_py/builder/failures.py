@@ -1,5 +1,6 @@
 """Finds overrides under which every engine builds."""
 
+import dataclasses
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def _cut(overrides: Overrides, stall: Failure) -> Overrides:
     starts = {keys[len(keys) * piece // PIECES] for piece in range(1, PIECES)} - {keys[0]}
     if starts - overrides.cuts.keys():
         return overrides.with_cuts(starts, str(stall))
-    return overrides.with_torch(keys, str(stall))
+    cuts = {key: reason for key, reason in overrides.cuts.items() if key not in keys}
+    return dataclasses.replace(overrides, cuts=cuts).with_torch(keys, str(stall))
 
 
 def _first_to_fail(

@@ -45,12 +45,16 @@ def keys_of(network: NetworkRecord, settings: Settings, device: torch.device) ->
     """A network whose settings cannot all be read gets keys that are never met again."""
     layers = network.layers
     weights = [weight for layer in layers for weight in layer.weights.values()]
+    shapes = [(weight.dtype, weight.shape) for weight in weights]
+    shapes += [(parts.source.shape, parts[2:]) for parts in network.bound.values()]  # type: ignore[misc]
+    # The plan does not hold these, but its key also stands for what was verified.
+    weights += {id(parts.source): parts.source for parts in network.bound.values()}.values()
     structure = _digest(
         (*_tensorrt(), settings if network.is_complete else uuid.uuid4()),
         (network.exact_float32, [x.dtype for x in network.inputs], network.profile),
         [list(x.dimension_names) for x in network.inputs],
         [(x.name, x.type, x.parameters, x.inputs, x.outputs, list(x.weights)) for x in layers],
-        [(weight.dtype, weight.shape) for weight in weights],
+        shapes,
     )
     gpu = _gpu(device)
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:

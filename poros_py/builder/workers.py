@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from pathlib import Path
@@ -166,7 +166,19 @@ def refusal(errors: str) -> Verdict:
 
 def start_worker(device: torch.device) -> None:
     """Has one ready for the first build, without waiting for it."""
-    _idle.append(_take(device))
+    with _explained():
+        _idle.append(_take(device))
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PorosError(
+            f"the builder cannot run ({error}); check that there is room in "
+            f"{tempfile.gettempdir()} (TMPDIR), or set {WORKERS_VARIABLE}=0"
+        ) from error
 
 
 def build_in_workers(
@@ -179,19 +191,15 @@ def build_in_workers(
         while waiting or busy:
             while waiting and len(busy) < allowed:
                 index = waiting.pop(0)
-                busy[index] = _take(device)
-                busy[index].begin(networks[index], settings)
+                with _explained():
+                    busy[index] = _take(device)
+                    busy[index].begin(networks[index], settings)
             if not wait([each.connection for each in busy.values()], _POLL_SECONDS):
                 allowed = count
             for index, worker in list(busy.items()):
                 if (result := worker.result()) is not None:
                     _idle.append(busy.pop(index))
                     yield index, result
-    except OSError as error:
-        raise PorosError(
-            f"the builder cannot run ({error}); check that there is room in "
-            f"{tempfile.gettempdir()} (TMPDIR), or set {WORKERS_VARIABLE}=0"
-        ) from error
     finally:
         for worker in busy.values():
             worker.end()

@@ -99,7 +99,10 @@ class _Layout:
             tuple(tuple(opt) for _, opt, _ in network.profile.values()),
             any(low != high for low, _, high in network.profile.values()),
             net.raw.num_layers,
+            network.bound,
         )
+        if network.native is None:
+            net.weights.clear()  # The network is in a cycle, which would keep them for a while.
         self.engines.append(spec)
         self.networks.append(network)
         results = tuple(node.name for node in outputs)

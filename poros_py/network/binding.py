@@ -29,9 +29,6 @@ def _import_tensorrt() -> Any:
 trt = _import_tensorrt()
 IS_RTX = hasattr(trt, "ComputeCapability")
 
-MERGES_POINTWISE_CONVOLUTIONS = IS_RTX and trt.__version__.startswith(("1.4.", "1.5."))
-"""It multiplies the weights of two wide ones on the host, which takes up to a minute."""
-
 Activation = trt.ActivationType
 Elementwise = trt.ElementWiseOperation
 Reduction = trt.ReduceOperation

@@ -16,11 +16,13 @@ from poros_py.network.binding import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
 from poros_py.network.size import Size, SizeLike
 from poros_py.network.size_layers import SizeLayers
 from poros_py.network.tensor import Operand, Tensor
+from poros_py.network.weight_parts import WeightParts
 
 if TYPE_CHECKING:
     from poros_py.network.network import Network
 
 MAX_RANK = 8
+MIN_BOUND_ELEMENTS = 2**16
 MAX_VOLUME = 2**31 - 1
 
 
@@ -37,7 +39,9 @@ def builder() -> Any:
 class Definition:
     """With `checked`, TensorRT is asked about each layer, which is too slow for a large network."""
 
-    def __init__(self, ranges: Ranges, *, exact_float32: bool, checked: bool) -> None:
+    def __init__(
+        self, ranges: Ranges, *, exact_float32: bool, checked: bool, binds_weights: bool = False
+    ) -> None:
         LOGGER.take_errors()
         strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         self.raw = builder().create_network(strongly_typed)
@@ -47,6 +51,9 @@ class Definition:
         self.inputs: list[Tensor] = []
         self.weights: dict[int, torch.Tensor] = {}
         """Each constant by its layer's index. TensorRT holds only pointers to them."""
+        self.bound: dict[str, WeightParts] = {}
+        """The weights that are inputs of the engine, by their names."""
+        self._binds_weights = binds_weights
         self.results: list[Tensor | None] = []
         """The dtype and shape of each result of the op being converted; None if it is unused."""
         self.node_name = "network"
@@ -86,6 +93,14 @@ class Definition:
         """A constant from a `torch.Tensor`, a number or a nested list."""
         data = torch.as_tensor(value, dtype=dtype, device="cpu")
         return Tensor(self._self, data.dtype, data.shape, value=data)
+
+    def weight(self, parts: WeightParts) -> Tensor:
+        """Parts of a weight: an input that the runtime computes once, or a constant if small."""
+        if not self._binds_weights or parts.source.numel() < MIN_BOUND_ELEMENTS:
+            return self.constant(parts.value(torch.device("cpu")))
+        self.bound[name := f"weight{len(self.bound)}"] = parts
+        raw = self.raw.add_input(name, trt_dtype(torch.float32), parts.shape)
+        return Tensor(self._self, torch.float32, parts.shape, raw)
 
     def tensor(self, operand: Operand) -> Tensor:
         """Any operand as a tensor. A number or a size keeps its rank in type promotion."""

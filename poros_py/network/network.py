@@ -87,10 +87,10 @@ class Network(Definition):
         if (folded := self._folded(operation.name, shape, a, b)) is not None:
             return folded.to(dtype)
         if _decides(operation, a) or _decides(operation, b):
-            # TensorRT fails to build `x & False` and `x | True`.
+            # TensorRT fails to build `x & False` and `x | True` (CONSTANT_LOGIC_FAILS).
             return self.full(shape, operation == Elementwise.OR, torch.bool)
         produced = torch.bool if dtype == torch.bool else working
-        # TensorRT keeps only the first operand's NaN in float32, and the second's in fp16 or bf16.
+        # MAXIMUM_LOSES_NAN: it keeps the first operand's in float32, and else the second's.
         operands = (b, a) if is_extreme and working in HALF_DTYPES else (a, b)
         result = self.add("elementwise", *operands, operation, shape=shape, dtype=produced)
         if loses_nan:

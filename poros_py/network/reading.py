@@ -104,13 +104,14 @@ def record_of(net: Network, with_types: bool) -> NetworkRecord:
         )
         for x in net.inputs
     }
-    is_replayable = layers is not None and can_replay(profile, layers)
+    is_replayable = layers is not None and can_replay([*profile, *net.bound], layers)
     return NetworkRecord(
         read_inputs(net.raw),
         layers or [],
         read_outputs(net.raw),
         profile,
         net.exact_float32,
+        net.bound,
         layers is not None,
         why_not_simulated,
         None if is_replayable else net,
@@ -166,13 +167,21 @@ def _read_parameters(layer: Any, kind: str, inputs: list[Any]) -> dict[str, Any]
     filled = {slot for slot, tensor in enumerate(inputs) if tensor is not None}
     overridden_by = _OVERRIDDEN_BY.get(kind, {})
     found = {
-        name: plain(getattr(owner, name))
+        name: _setting(owner, name)
         for name in attributes.split()
         if hasattr(type(owner), name) and overridden_by.get(name) not in filled
     }
     if found.get("indices_type") == "INT32":
         del found["indices_type"]  # The default, which the keys in saved files leave out.
     return found
+
+
+def _setting(layer: Any, name: str) -> Any:
+    try:
+        return plain(getattr(layer, name))
+    except RuntimeError:  # The binding's answer for one that was never set.
+        LOGGER.take_errors()
+        return None
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
+from poros_py.network.weight_parts import WeightParts
 
 Shape = tuple[int, ...]
 DYNAMIC = -1
@@ -55,6 +56,8 @@ class NetworkRecord:
     profile: dict[str, tuple[list[int], list[int], list[int]]]
     """The min, opt and max shape of each input."""
     exact_float32: bool
+    bound: dict[str, WeightParts] = field(default_factory=dict)
+    """The inputs that are weights, by their names. The profile leaves them out."""
     is_complete: bool = True
     """Whether every setting was read. Those of a plugin cannot be."""
     why_not_simulated: str = ""

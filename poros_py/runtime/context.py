@@ -46,6 +46,7 @@ class LoadedPlan:
             gpu = torch.cuda.get_device_name(device)
             message = f"TensorRT {trt.__version__} cannot load an engine on {gpu}"
             _fail(UnloadablePlan, message + " ({}); run `poros doctor`")
+        self.bound = {name: parts.value(device) for name, parts in spec.bound.items()}
         self.contexts = ContextFactory(self.engine, plan.kernels, cache)
         self.input_dtypes, self.output_dtypes = (
             [TORCH_DTYPES[self.engine.get_tensor_dtype(name)] for name in names]
@@ -62,6 +63,8 @@ class Context:
         self._loaded = loaded  # Set after `raw`, so that the engine is released after it.
         if self.raw is None:
             _fail(BuildError, "TensorRT fails to create its context: {}")
+        for name, weight in loaded.bound.items():
+            self.raw.set_tensor_address(name, weight.data_ptr())
         self.shapes: Shapes | None = None
         self.outputs: list[tuple[tuple[int, ...], torch.dtype]] = []
         self.scratch_bytes = 0
@@ -104,6 +107,7 @@ class Context:
         return outputs
 
     def is_capturable(self, stream: int) -> bool:
+        """Asks the context, as the builder flag that ensures it has USER_ALLOCATION_FAILS."""
         return not hasattr(self.raw, "is_stream_capturable") or self.raw.is_stream_capturable(
             stream
         )

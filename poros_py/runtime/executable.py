@@ -38,7 +38,8 @@ class Executable:
         for weight in program.block.weights():
             key, held = id(weight.value), states if weight.is_state else self._weights
             if key not in held:
-                held[key] = weight.value.to(device, copy=weight.is_state)
+                with torch.inference_mode(False):  # State must be writable outside it too.
+                    held[key] = weight.value.to(device, copy=weight.is_state)
             self._weights[key] = held[key]
         self._sole: tuple[Engine, list[int], list[int]] | None = None
         if step := program.sole_step():

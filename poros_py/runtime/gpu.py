@@ -23,7 +23,10 @@ CALLS_BEFORE_REPLAY = 4
 COPIED_BYTES_PER_LAYER = 2**18
 """A replay saves about the time that it takes to copy this much."""
 MAX_CHANGES_OF_SHAPE = 1000
-"""TensorRT-RTX keeps kilobytes of host memory for each one, until the context is deleted."""
+"""TensorRT-RTX keeps kilobytes of host memory for each one, until the context is deleted.
+
+That is CONTEXT_GROWS_WITH_SHAPES.
+"""
 _MAX_COUNTED = 1024
 
 log = logging.getLogger("poros_py")

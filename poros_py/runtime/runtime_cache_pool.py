@@ -1,6 +1,7 @@
 """The loaded kernels of deleted engines, kept for the next engine that needs the same ones.
 
-TensorRT-RTX never unloads a kernel from the driver, so each further load would cost host memory.
+TensorRT-RTX never unloads a kernel from the driver, so each further load would cost host memory
+(KERNELS_ARE_NEVER_UNLOADED).
 """
 
 import weakref

@@ -1,5 +1,6 @@
 """The one plan of a fully converted model, with what a C++ program needs to call it."""
 
+import dataclasses
 from typing import Any
 
 from poros_py.capture.captured_model import CapturedModel
@@ -10,6 +11,15 @@ from poros_py.graph.types import dtype_name
 from poros_py.network.binding import trt
 from poros_py.program import Program, Value
 from poros_py.runtime.executable import Executable
+
+
+def self_contained(captured: CapturedModel, executables: list[Executable]) -> CapturedModel | None:
+    """What to compile for a plan that holds all of its weights, if the present one does not."""
+    programs = [each.program for each in executables]
+    if _why_not_one_plan(programs) or not programs[0].engines[0].bound:
+        return None
+    options = dataclasses.replace(captured.options, binds_weights=False)
+    return dataclasses.replace(captured, options=options)
 
 
 def sole_plan(

@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 from poros_py.builder.keys import Keys, machine_key
 from poros_py.conversions import Conversion, Refusal
 from poros_py.network.registry import has_users_converters
+from poros_py.network.weight_parts import WeightParts
 from poros_py.overrides import Overrides
 from poros_py.program import Block, EngineSpec, Program, Step, Value, Weight
 from poros_py.report import Fallback
@@ -62,10 +63,17 @@ def encoded_program(saved: SavedProgram, name_of: Callable[[Weight], str]) -> An
         ]
         return each.inputs, steps, map_aggregate(each.outputs, argument)
 
+    def weight_parts(parts: WeightParts) -> Any:
+        return *(argument(Weight(each, False)) for each in parts[:2]), *parts[2:]
+
     program, keys = saved
     records = {name: list(map(dataclasses.astuple, getattr(program, name))) for name in _RECORDS}
     plain = (program.written_inputs, program.borrowed_outputs, program.rewrites)
-    return encoded([block(program.block), program.engines, keys, plain, records])
+    engines = [
+        (*spec[:-1], {name: weight_parts(x) for name, x in spec.bound.items()})
+        for spec in program.engines
+    ]
+    return encoded([block(program.block), engines, keys, plain, records])
 
 
 def decoded_program(
@@ -94,8 +102,14 @@ def decoded_program(
     def block(inputs: Any, steps: Any, outputs: Any) -> Block:
         return Block(inputs, [step(*each) for each in steps], argument(outputs))
 
+    def bound(listed: Mapping[str, Any]) -> dict[str, WeightParts]:
+        return {
+            name: WeightParts(argument(source).value, argument(step).value, *rest)
+            for name, (source, step, *rest) in listed.items()
+        }
+
     main, engines, keys, (written, borrowed, rewrites), records = decoded(data)
     lists: Any = {name: [kind(*each) for each in records[name]] for name, kind in _RECORDS.items()}
-    specs = [EngineSpec(*each) for each in engines]
+    specs = [EngineSpec._make([*each[:-1], bound(each[-1])]) for each in engines]
     program = Program(block(*main), specs, overrides, written, borrowed, rewrites=rewrites, **lists)
     return program, [Keys(*each) for each in keys]

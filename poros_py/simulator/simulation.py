@@ -7,7 +7,8 @@ import torch
 
 from poros_py.errors import PorosError
 from poros_py.network.reading import read_inputs, read_layers, read_outputs
-from poros_py.network.records import NetworkRecord, mismatch
+from poros_py.network.records import Layer, NetworkRecord, mismatch
+from poros_py.network.weight_parts import WeightParts
 from poros_py.simulator.schedule import schedule
 
 
@@ -22,11 +23,15 @@ class Simulation:
         if isinstance(network, NetworkRecord):
             if network.why_not_simulated:
                 raise PorosError(network.why_not_simulated)
-            self.layers, self._inputs, outputs = network.layers, network.inputs, network.outputs
+            self.layers, outputs = network.layers, network.outputs
+            self._inputs = [each for each in network.inputs if each.name not in network.bound]
+            bound = [_constant(name, parts) for name, parts in network.bound.items()]
         else:
             self.layers, self._inputs = read_layers(network, weights), read_inputs(network)
-            outputs = read_outputs(network)
-        self._block = schedule(self.layers, [x.name for x in self._inputs], list(outputs))
+            outputs, bound = read_outputs(network), []
+        self._block = schedule(
+            [*self.layers, *bound], [x.name for x in self._inputs], list(outputs)
+        )
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if len(inputs) != len(self._inputs):
@@ -42,3 +47,9 @@ class Simulation:
                 values[name].clone(memory_format=torch.contiguous_format)
                 for name in self._block.results
             ]
+
+
+def _constant(name: str, parts: WeightParts) -> Layer:
+    """A layer that computes the parts each time that they are read, so that they are not held."""
+    shapes, dtypes = (parts.shape,), (torch.float32,)
+    return Layer(name, "", "WEIGHT_PARTS", {"parts": parts}, (), (), (name,), shapes, dtypes, {})

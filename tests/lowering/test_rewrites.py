@@ -1,6 +1,7 @@
 """Each rewrite is made where it should be, and changes no result, in PyTorch or in an engine."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -200,7 +201,7 @@ def test_the_polynomials_are_gelu(kind):
 
 
 def test_wide_pointwise_convolutions_are_kept_apart(monkeypatch):
-    monkeypatch.setattr(barriers, "MERGES_POINTWISE_CONVOLUTIONS", True)
+    monkeypatch.setattr(barriers, "MERGES_POINTWISE_CONVOLUTIONS", SimpleNamespace(is_present=True))
     model = nn.Sequential(nn.Conv2d(8, 256, 1), nn.Conv2d(256, 256, 1)).half()
     assert "aten.isnan.default" in check(model, (half(1, 8, 3, 3),)).report.engines[0].ops
 

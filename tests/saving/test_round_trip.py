@@ -167,6 +167,18 @@ def test_a_file_from_the_simulator_runs_on_the_gpu(path, built):
     assert_matches(loaded(x.cuda()), model(x))
 
 
+@pytest.mark.poros_gpu
+def test_any_program_is_loaded_without_lowering(path, monkeypatch):
+    monkeypatch.setattr(registry, "_from_users", {})
+    model, wide, x = Version1(), nn.Linear(512, 512).requires_grad_(False), torch.randn(2, 512)
+    poros.compile(model, ({"x": ROWS},), kwargs={"scale": 2}).save(path)
+    poros.compile(wide, (x,)).save(other := path.with_name("wide.poros"))
+    monkeypatch.delattr("poros_py.compiler.lower")
+    assert_behaves_as(poros.load(path), model)
+    assert_matches(poros.load(other)(x), wide(x))
+    assert other.stat().st_size < 2 * wide.weight.nbytes
+
+
 def test_saving_through_a_link_keeps_the_link_and_the_mode(path):
     shutil.copy(__file__, path)
     path.chmod(0o600)

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from poros_py.graph.types import remove_dead_nodes
 from poros_py.lowering.rewrites.barriers import (
     pointwise_convolutions,
-    second_tensor_after_product,
+    second_tensor_in_epilogue,
 )
 from poros_py.lowering.rewrites.channels import padded_channels
 from poros_py.lowering.rewrites.gelu import gelu_in_product, written_out_gelu
@@ -36,7 +36,7 @@ AFTER_PRECISION: tuple[Rewrite, ...] = (
     product_per_tap,
     mean_as_product,
 )
-BARRIERS: tuple[Rewrite, ...] = (pointwise_convolutions, second_tensor_after_product)
+BARRIERS: tuple[Rewrite, ...] = (pointwise_convolutions, second_tensor_in_epilogue)
 
 
 def apply_rewrites(

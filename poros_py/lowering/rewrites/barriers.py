@@ -18,7 +18,7 @@ from poros_py.lowering.rewrites.matching import (
     is_ours,
     source_of,
 )
-from poros_py.network.binding import MERGES_POINTWISE_CONVOLUTIONS
+from poros_py.network.known_bugs import MERGES_POINTWISE_CONVOLUTIONS
 
 MERGED_FROM_CHANNELS = 256
 _MAX_FUSED_STEPS = 12
@@ -32,7 +32,7 @@ def _hidden(x: Tensor) -> Tensor:
 
 def pointwise_convolutions(rewriter: Rewriter, node: Node) -> bool:
     """Two wide ones in a row, which some versions would merge into one."""
-    second = convolution_of(node) if MERGES_POINTWISE_CONVOLUTIONS else None
+    second = convolution_of(node) if MERGES_POINTWISE_CONVOLUTIONS.is_present else None
     first = second and convolution_of(source_of(second.x))
     if first is None or second is None or not first.window == second.window == (1, 1):
         return False
@@ -47,10 +47,11 @@ def _second_apart(
     return F.conv2d(_hidden(x), weight, bias, stride, padding)
 
 
-def second_tensor_after_product(rewriter: Rewriter, node: Node) -> bool:
+def second_tensor_in_epilogue(rewriter: Rewriter, node: Node) -> bool:
     """The generated epilogue of a matmul or convolution can read another tensor wrongly.
 
-    That was seen where sizes vary, for a convolution's own input and for sums of convolutions.
+    That is EPILOGUE_READS_WRONGLY. It was seen with dynamic shapes, for a convolution's own input
+    and for sums of convolutions.
     A sum that follows a convolution at once has a kernel of its own, which is right.
     """
     operands = _computed(node)

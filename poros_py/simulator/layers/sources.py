@@ -13,6 +13,13 @@ def constant(layer: Layer) -> Tensor:
     return value.reshape(layer["shape"])
 
 
+@evaluates("WEIGHT_PARTS")
+def weight_parts(layer: Layer) -> Tensor:
+    """Not TensorRT's: it stands for an input that the runtime binds."""
+    value: Tensor = layer["parts"].value(torch.device("cpu"))
+    return value
+
+
 @evaluates("SHAPE")
 def shape(layer: Layer, x: Tensor) -> Tensor:
     return torch.tensor(x.shape, dtype=torch.int64)

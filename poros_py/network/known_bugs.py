@@ -1,0 +1,54 @@
+"""The faults of TensorRT-RTX that poros_py works around. The code cites each by its name.
+
+`tests/known_bugs` reproduces each one, as a strict expected failure on the versions given here.
+When a release passes such a test, its workaround may go once older releases are not supported.
+"""
+
+from typing import NamedTuple
+
+from poros_py.network.binding import IS_RTX, trt
+
+
+class Bug(NamedTuple):
+    symptom: str
+    versions: tuple[str, ...] = ("1.4", "1.6")
+    """Those that it was seen in, on compute capability 9.0."""
+
+    @property
+    def is_present(self) -> bool:
+        """Whether the installed version is known to have it."""
+        return IS_RTX and ".".join(trt.__version__.split(".")[:2]) in self.versions
+
+
+# Wrong results
+TF32_IGNORES_FLAG = Bug("float32 matmuls and convolutions use TF32 whatever the flags say")
+FUSED_SUM_OF_CONVOLUTIONS = Bug("With dynamic shapes, a fused sum of convolutions is wrong")
+SHARED_MATMUL_OPERAND = Bug("Matmuls that share an operand are merged, wrongly at some sizes")
+EPILOGUE_READS_WRONGLY = Bug("A convolution's fused epilogue reads its second tensor wrongly")
+FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")
+AVERAGE_MISCOUNTS_PADDING = Bug("Average pooling that leaves out padding is wrong for some windows")
+MAXIMUM_LOSES_NAN = Bug("MAX and MIN keep the first operand's NaN alone, or in fp16 the second's")
+POOLING_SKIPS_NAN = Bug("Max pooling skips NaN")
+REDUCTION_SKIPS_NAN = Bug("A MAX or MIN reduction skips NaN")
+CLIP_LOSES_NAN = Bug("CLIP turns NaN into its lower bound")
+
+# Failures to build, load or run
+DECONVOLUTION_FAILS = Bug("A deconvolution fails to build, or is wrong, for many settings")
+CONSTANT_LOGIC_FAILS = Bug("`x & False` and `x | True` fail to build")
+NON_ZERO_FAILS = Bug("The NonZero layer fails to build")
+VECTOR_MATMUL_FAILS = Bug("Matmuls of one vector with operands of two ranks fail to build")
+ONE_HEAD_ATTENTION_CRASHES = Bug(
+    "The builder crashes on one-head attention that is transposed back"
+)
+ONE_CHANNEL_SLICE_POOLING_FAILS = Bug("cuDNN refuses to pool a slice that has one channel")
+USER_ALLOCATION_FAILS = Bug("With REQUIRE_USER_ALLOCATION, a dynamic engine fails to run")
+REFUSES_HOPPER = Bug("An engine cannot be loaded on compute capability 9.0", ("1.7",))
+
+# Time and memory
+BUILDER_IS_EXPONENTIAL = Bug("The builder's time is exponential in a chain of ops on tiny tensors")
+MERGES_POINTWISE_CONVOLUTIONS = Bug(
+    "The weights of two wide pointwise convolutions are multiplied on the host, for up to a minute",
+    ("1.4", "1.5"),
+)
+KERNELS_ARE_NEVER_UNLOADED = Bug("Each load of an engine's kernels keeps host memory for good")
+CONTEXT_GROWS_WITH_SHAPES = Bug("A context keeps host memory for each change of shape")

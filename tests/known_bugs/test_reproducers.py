@@ -1,0 +1,319 @@
+"""Each test asserts what TensorRT should do, with our workaround left out, and so fails today."""
+
+import gc
+import itertools
+import math
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import poros_py as poros
+from poros_py import Input, lowering, replay
+from poros_py.builder.keys import Settings
+from poros_py.builder.workers import Verdict, build_in_workers
+from poros_py.graph.types import TensorType
+from poros_py.network import (
+    Activation,
+    Elementwise,
+    Network,
+    Reduction,
+    Tensor,
+    float32,
+    known_bugs,
+    trt,
+)
+from poros_py.network import network as typed_layers
+from poros_py.network.reading import record_of
+from poros_py.program import EngineSpec, Plan
+from poros_py.runtime import gpu
+from poros_py.runtime.context import UnloadablePlan
+from poros_py.runtime.execution_pool import ExecutionPool
+from poros_py.testing import assert_matches, check
+
+PLAIN, VECTOR = trt.MatrixOperation.NONE, trt.MatrixOperation.VECTOR
+WITH_NAN = torch.tensor([[[[1.0, math.nan], [3.0, 2.0]]]])
+reproduced = set()
+
+
+def reproduces(name, *, needs_gpu=True):
+    bug = getattr(known_bugs, name)
+    reproduced.add(name)
+    expected = (AssertionError, poros.PorosError)
+    fails = pytest.mark.xfail(bug.is_present, reason=bug.symptom, raises=expected, strict=True)
+    return lambda test: (pytest.mark.poros_gpu if needs_gpu else pytest.mark.slow)(fails(test))
+
+
+def plan_of(make, *inputs):
+    """Builds TensorRT's bare layers, which `make` adds."""
+    net = Network({}, exact_float32=True, checked=True)
+    net.output(make(net, *(net.input(TensorType(x.dtype, tuple(x.shape))) for x in inputs)))
+    record = record_of(net, with_types=False)
+    if record.native:
+        config = (builder := net.raw.builder).create_builder_config()
+        plan = builder.build_serialized_network(net.raw, config) or Verdict("it fails to build")
+    else:
+        ((_, plan),) = build_in_workers([record], Settings(), torch.device("cpu"), 1)
+    assert not isinstance(plan, Verdict), plan.reason
+    return record, plan
+
+
+def run(make, *inputs):
+    record, plan = plan_of(make, *inputs)
+    spec = EngineSpec((), (), record.profile, dict.fromkeys(record.outputs), (), (), False, 1, {})
+    pool = ExecutionPool(torch.device("cuda", torch.cuda.current_device()))
+    return gpu.GpuEngine(spec, Plan(plan, "", None, "", True), pool, False)(inputs)[0].cpu()
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
+
+
+def dynamic(*shape):
+    return Input(min=(1, shape[1], 8, 8), opt=shape, max=(4, shape[1], 40, 40))
+
+
+@reproduces("TF32_IGNORES_FLAG")
+def test_a_float32_matmul():
+    a, b = torch.randn(2, 64, 64)
+    result = run(lambda net, a, b: net.add("matrix_multiply", a, PLAIN, b, PLAIN), a, b)
+    assert_matches(result, a @ b, max_error=1e-5)
+
+
+@reproduces("FUSED_SUM_OF_CONVOLUTIONS")
+def test_a_sum_of_convolutions(monkeypatch):
+    monkeypatch.setattr(float32, "_unfused", lambda product: product)
+    for channels, window, groups in [(8, 3, 2), (32, 1, 2), (32, 3, 1), (16, 3, 16), (64, 3, 4)]:
+        print("candidate", channels, window, groups)
+        layer = nn.Conv2d(channels, channels, window, padding=window // 2, groups=groups)
+        check(layer, (dynamic(2, channels, 24, 32),))
+
+
+@reproduces("SHARED_MATMUL_OPERAND")
+def test_matmuls_that_share_an_operand(monkeypatch):
+    def in_three(product, a, b, summed):
+        (a_high, a_low), (b_high, b_low) = float32._split(a), float32._split(b)
+        apart = float32._unfused(product)
+        return apart(a_low, b_high) + apart(a_high, b_low) + apart(a_high, b_high)
+
+    monkeypatch.setattr(typed_layers, "exact_matmul", in_three)
+    for rows, width, outputs in [(1, 4, 4), (3, 5, 7), (2, 16, 1), (8, 32, 32), (5, 64, 10)]:
+        print("candidate", rows, width, outputs)
+        check(
+            nn.Linear(width, outputs), (Input(min=(1, width), opt=(rows, width), max=(33, width)),)
+        )
+        check(nn.Linear(width, outputs), (torch.randn(2, rows, width),))
+        check(torch.matmul, (torch.randn(2, rows, width), torch.randn(2, width, outputs)))
+
+
+@reproduces("EPILOGUE_READS_WRONGLY")
+def test_a_convolution_added_to_its_own_input(monkeypatch):
+    monkeypatch.setattr(lowering, "BARRIERS", ())
+    stem, inner = nn.Conv2d(8, 64, 3, 2, 1), nn.Conv2d(32, 32, 3, padding=1)
+
+    def block(x):
+        first, second = F.silu(stem(x)).chunk(2, 1)
+        return torch.cat([first, second, F.silu(inner(second)) + second], 1)
+
+    for precision in ("fp16", "tf32"):
+        print("candidate", precision)
+        check(block, (dynamic(2, 8, 24, 32),), precision=precision)
+
+
+@reproduces("FP16_CONV3D_LOSES_A_DIGIT")
+def test_an_fp16_3d_convolution():
+    x, weight = torch.randn(1, 32, 8, 8, 8).half(), torch.randn(32, 32, 3, 3, 3).half() / 30
+
+    def make(net, x):
+        kernel = {1: net.constant(weight)}
+        return net.add("convolution_nd", x, 32, [3, 3, 3], trt.Weights(), inputs=kernel)
+
+    assert_matches(run(make, x).float(), F.conv3d(x.float(), weight.float()), relative_l2=4e-4)
+
+
+@reproduces("AVERAGE_MISCOUNTS_PADDING")
+def test_average_pooling_without_the_padding():
+    x = torch.randn(1, 2, 7, 6)
+    for window, stride, pad in [(3, 2, 1), (2, 2, 1), (4, 3, 2), (5, 1, 2), (7, 2, 3), (8, 1, 4)]:
+        print("candidate", window, stride, pad)
+        settings = {"stride_nd": [stride] * 2, "padding_nd": [pad] * 2}
+
+        def make(net, x, window=window, settings=settings):
+            return net.add("pooling_nd", x, trt.PoolingType.AVERAGE, [window] * 2, **settings)
+
+        assert_matches(run(make, x), F.avg_pool2d(x, window, stride, pad, count_include_pad=False))
+
+
+@reproduces("MAXIMUM_LOSES_NAN")
+def test_the_maximum_with_nan():
+    ones = torch.ones_like(WITH_NAN)
+    result = run(lambda net, a, b: net.add("elementwise", a, b, Elementwise.MAX), ones, WITH_NAN)
+    assert result.isnan().any()
+
+
+@reproduces("POOLING_SKIPS_NAN")
+def test_max_pooling_with_nan():
+    result = run(lambda net, x: net.add("pooling_nd", x, trt.PoolingType.MAX, [2, 2]), WITH_NAN)
+    assert result.isnan().all()
+
+
+@reproduces("REDUCTION_SKIPS_NAN")
+def test_a_reduction_with_nan():
+    assert run(lambda net, x: net.add("reduce", x, Reduction.MAX, 12, True), WITH_NAN).isnan().all()
+
+
+@reproduces("CLIP_LOSES_NAN")
+def test_a_clip_of_nan():
+    result = run(lambda net, x: net.activation(x, Activation.CLIP, alpha=0, beta=2), WITH_NAN)
+    assert result.isnan().any()
+
+
+@reproduces("DECONVOLUTION_FAILS")
+def test_a_deconvolution_with_stride_and_dilation():
+    x, weight = torch.randn(1, 2, 5, 5), torch.randn(2, 3, 3, 3)
+
+    def make(net, x):
+        settings = {"inputs": {1: net.constant(weight)}, "stride_nd": [2, 2], "dilation_nd": [2, 2]}
+        return net.add("deconvolution_nd", x, 3, [3, 3], trt.Weights(), **settings)
+
+    assert_matches(run(make, x), F.conv_transpose2d(x, weight, None, 2, dilation=2), max_error=1e-2)
+
+
+@reproduces("CONSTANT_LOGIC_FAILS", needs_gpu=False)
+def test_and_with_false():
+    def make(net, x):
+        return net.add("elementwise", x, net.constant([False]), Elementwise.AND)
+
+    plan_of(make, torch.ones(3, dtype=torch.bool))
+
+
+@reproduces("NON_ZERO_FAILS", needs_gpu=False)
+def test_non_zero():
+    plan_of(lambda net, x: net.wrap(net.raw.add_non_zero(x.raw)), torch.ones(2, 2))
+
+
+@reproduces("VECTOR_MATMUL_FAILS", needs_gpu=False)
+def test_matmuls_of_one_vector(scratch_registry):
+    @poros.converter(torch.ops.aten.linear.default)
+    def linear(net, x, weight, bias):
+        product = net.matmul(x.with_rank(2), weight.with_rank(2), transpose_b=True)
+        return product.reshape([*x.shape[:-1], *weight.shape[:-1]])
+
+    for precision, width in itertools.product((None, "tf32"), (4,)):
+        for ranks in itertools.permutations([(), (3,), (2, 3), (2, 2, 3)], 2):
+            print("candidate", precision, width, ranks)
+            inputs = [torch.randn(*leading, width) for leading in [(), *ranks]]
+            check(lambda v, a, b: (F.linear(a, v), F.linear(b, v)), inputs, precision=precision)
+
+
+@reproduces("ONE_HEAD_ATTENTION_CRASHES", needs_gpu=False)
+def test_one_head_attention(monkeypatch):
+    def permute(x, order):
+        shape = [x.shape[axis] for axis in order]
+        return x.net.add("shuffle", x, shape=shape, first_transpose=list(order))
+
+    monkeypatch.setattr(Tensor, "permute", permute)
+    layers = [nn.Linear(32, 32).half() for _ in range(3)]
+
+    def model(x):
+        heads = [each(x).unflatten(2, [1, -1]).transpose(1, 2) for each in layers]
+        return x + F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+
+    for batch in (1, 2):
+        check(model, (torch.randn(batch, 16, 32).half(),))
+
+
+@reproduces("ONE_CHANNEL_SLICE_POOLING_FAILS")
+def test_pooling_one_channel_of_a_tensor(monkeypatch):
+    monkeypatch.setattr(Tensor, "materialized", lambda x: x)
+    for pool, spec in itertools.product(
+        (F.max_pool2d, F.avg_pool2d), (torch.randn(2, 3, 12, 12), dynamic(2, 3, 12, 12))
+    ):
+        print("candidate", pool, type(spec))
+        check(lambda x, pool=pool: pool(x[:, 1:2], 3, 2), (spec,))
+        check(lambda x, pool=pool: pool(x[:, :1, 1:], 3, 1, 1), (spec,))
+
+
+@reproduces("USER_ALLOCATION_FAILS")
+def test_a_dynamic_engine_that_may_not_allocate(monkeypatch):
+    def config_of(*args, real=replay.config_of):
+        (config := real(*args)).set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        return config
+
+    monkeypatch.setenv("POROS_BUILD_WORKERS", "0")
+    monkeypatch.setattr(replay, "config_of", config_of)
+    check(
+        nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3)), (dynamic(2, 8, 12, 12),)
+    )
+
+
+@pytest.mark.poros_gpu
+def test_an_engine_loads():
+    x = torch.randn(3)
+    if known_bugs.REFUSES_HOPPER.is_present and torch.cuda.get_device_capability() == (9, 0):
+        with pytest.raises(UnloadablePlan):
+            run(lambda net, x: -x, x)
+    else:
+        assert_matches(run(lambda net, x: -x, x), -x)
+
+
+@reproduces("BUILDER_IS_EXPONENTIAL", needs_gpu=False)
+def test_a_chain_of_normalisations(monkeypatch):
+    def model(x):
+        for axis in (1, 0) * 5:
+            x = x - x.logsumexp(axis, keepdim=True)
+        return x
+
+    monkeypatch.setenv("POROS_BUILD_SECONDS", "4")
+    assert not poros.compile(model, (torch.randn(4, 4),)).report.cuts
+
+
+@reproduces("MERGES_POINTWISE_CONVOLUTIONS")
+def test_two_wide_pointwise_convolutions(monkeypatch):
+    def seconds():
+        model = nn.Sequential(nn.Conv2d(1152, 320, 1), nn.Conv2d(320, 1280, 1)).half()
+        start = time.perf_counter()
+        check(model, (torch.randn(1, 1152, 7, 7).half(),))
+        return time.perf_counter() - start
+
+    apart = seconds()
+    monkeypatch.setattr(lowering, "BARRIERS", ())
+    assert seconds() < 3 * apart + 3
+
+
+@reproduces("KERNELS_ARE_NEVER_UNLOADED")
+def test_loading_an_engine_again_and_again():
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.SiLU()).half(), torch.randn(1, 8, 9, 9).half()
+    held = []
+    for _ in range(12):
+        poros.compile(model, (x,), cache=False, verify=False)
+        held.append(resident_megabytes())
+    print(held)
+    assert held[-1] - held[3] < 2
+
+
+@reproduces("CONTEXT_GROWS_WITH_SHAPES")
+def test_changing_a_contexts_shape_again_and_again(monkeypatch):
+    monkeypatch.setattr(gpu, "MAX_CHANGES_OF_SHAPE", math.inf)
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.SiLU(), nn.Conv2d(8, 8, 3))
+    compiled = poros.compile(model, (dynamic(2, 8, 12, 12),), cuda_graphs=False)
+    inputs, held = [torch.randn(n, 8, 12, 12, device="cuda") for n in (1, 2)], []
+    for calls in (100, 10_000):
+        for x in inputs * calls:
+            compiled(x)
+        held.append(resident_megabytes())
+    print(held)
+    assert held[1] - held[0] < 5
+
+
+def test_every_bug_has_a_reproducer_and_is_cited():
+    bugs = {name for name, each in vars(known_bugs).items() if isinstance(each, known_bugs.Bug)}
+    assert bugs == reproduced | {"REFUSES_HOPPER"}
+    package = Path(poros.__file__).parent
+    files = [*package.rglob("*.py"), Path(__file__).parents[2] / "pyproject.toml"]
+    code = "".join(path.read_text() for path in files if path.name != "known_bugs.py")
+    assert not [name for name in bugs if name not in code]
