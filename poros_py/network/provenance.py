@@ -101,20 +101,22 @@ def refusals_of(graph: Graph) -> list[Refusal]:
 
 def name_of(function: Callable[..., Any]) -> str:
     """The qualified name of a converter or a decomposition."""
-    function = _innermost(function)
-    name = getattr(function, "__qualname__", type(function).__qualname__).replace(".<locals>", "")
-    if function.__module__ == "poros_py.graph.torch_private":
+    function = plain_function(function)
+    module = getattr(function, "__module__", None)
+    if module == "poros_py.graph.torch_private":
         return "PyTorch's composite kernel"
-    return f"{function.__module__}.{name}"
+    return f"{module}.{function.__qualname__}".replace(".<locals>", "").removesuffix(".__call__")
 
 
 def definition_of(function: Callable[..., Any]) -> str:
     """The file and line where a converter starts, its decorators included."""
-    function = _innermost(function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    code = getattr(plain_function(function), "__code__", None)
     return "an unknown file" if code is None else f"{code.co_filename}:{code.co_firstlineno}"
 
 
-def _innermost(function: Callable[..., Any]) -> Callable[..., Any]:
+def plain_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function behind decorators, a partial or a callable object."""
     function = inspect.unwrap(function)
-    return _innermost(function.func) if isinstance(function, functools.partial) else function
+    if isinstance(function, functools.partial):
+        return plain_function(function.func)
+    return function if inspect.isroutine(function) else type(function).__call__

@@ -19,6 +19,7 @@ from poros_py.graph.symbols import Symbolic
 from poros_py.graph.torch_private import OpOverload, OpOverloadPacket, schema_of
 from poros_py.network.built_in import BUILT_IN as _built_in
 from poros_py.network.network import Network
+from poros_py.network.provenance import plain_function
 from poros_py.network.size import Size
 from poros_py.network.tensor import Tensor
 
@@ -213,7 +214,7 @@ def _types_in(hint: Any) -> set[Any]:
 
 @functools.cache
 def _parameters(function: Callable[..., Any]) -> tuple[list[Any], dict[str, Any], bool, bool]:
-    hints = typing.get_type_hints(function)
+    hints = typing.get_type_hints(plain_function(function))
     _, *parameters = inspect.signature(function).parameters.values()
     kinds = {parameter.kind for parameter in parameters}
     return (

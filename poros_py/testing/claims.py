@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from poros_py.conversions import Refusal
 from poros_py.graph.torch_private import OpOverload, schema_of
 from poros_py.network.provenance import definition_of, name_of
 from poros_py.network.registry import claims_of, converter_for, load_entry_points
-from poros_py.report import Report
+from poros_py.report import Fallback, Report
 from poros_py.testing.failures import CheckFailed
 
 MAX_LISTED = 12
@@ -47,8 +48,8 @@ def why_no_layers(converter: Any, report: Report, captured: Collection[str]) -> 
         return f"{named} made no layer for {own[0].op}: it returns an operand as it is"
     stand_in = next((each for each in report.conversions if each.stands_for in ops), None)
     instead = f"; {stand_in.decomposition} took its place" if stand_in else ""
-    if refused := [x for x in (*report.refusals, *report.fallbacks) if x.op in ops]:
-        first = refused[0]
+    refused: list[Refusal | Fallback] = [*report.refusals, *report.fallbacks]
+    if first := next((each for each in refused if each.op in ops), None):
         return f"{named} made no layer: it declined {first.op} ({first.reason}){instead}"
     if stand_in:
         return f"{named} made no layer for {stand_in.stands_for}{instead}"

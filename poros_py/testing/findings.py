@@ -54,7 +54,7 @@ def _rows(group: str, cases: list[Finding]) -> list[str]:
     names: dict[tuple[str, str], list[str]] = {}
     for each in sorted(cases, key=lambda each: each.verdict != "converts"):
         names.setdefault((each.verdict, each.detail), []).append(each.name)
-    rows = []
+    rows: list[str] = []
     for (verdict, detail), alike in names.items():
         shown = verdict.upper() if verdict in FAULTS else verdict
         text = "; ".join(alike) + (f": {detail}" if detail else "")

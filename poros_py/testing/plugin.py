@@ -18,11 +18,21 @@ from poros_py.testing.properties import Properties
 _VARIABLE = "POROS_EXECUTOR"
 
 
+class _NotGiven(str):
+    """The default executor. Only a suite that names one on its command line is sure to use it."""
+
+
+def _asked_for(config: pytest.Config) -> str | None:
+    executor: str = config.getoption("--poros-executor")
+    return None if isinstance(executor, _NotGiven) else executor
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("poros_py")
     group.addoption(
         "--poros-executor",
         choices=("auto", "gpu", "simulator"),
+        default=_NotGiven(os.environ.get(_VARIABLE) or "auto"),
         help=f"where engines run; gpu fails if there is none (default: ${_VARIABLE}, or auto)",
     )
     group.addoption(
@@ -44,7 +54,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Properties(config), "poros_py.properties")
     if config.getoption("--poros-coverage"):
         config.pluginmanager.register(Coverage(config), "poros_py.coverage")
-    if executor := config.getoption("--poros-executor"):
+    if executor := _asked_for(config):
         environment = pytest.MonkeyPatch()
         environment.setenv(_VARIABLE, executor)
         config.add_cleanup(environment.undo)
@@ -53,7 +63,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    executor = config.getoption("--poros-executor")
+    executor = _asked_for(config)
     return [f"poros_py executor: {executor}"] if executor else []
 
 
@@ -81,7 +91,7 @@ def gpu_for_worker(worker: str, gpus: int) -> int:
 
 def _uses_poros(session: pytest.Session) -> bool:
     """`import poros_py` alone loads nothing more than this plugin has, so modules are looked at."""
-    if session.config.getoption("--poros-executor") or "poros_py.graph" in sys.modules:
+    if _asked_for(session.config) or "poros_py.graph" in sys.modules:
         return True
     package = sys.modules["poros_py"]
     modules = {getattr(item, "module", None) for item in session.items} - {None}
@@ -90,12 +100,12 @@ def _uses_poros(session: pytest.Session) -> bool:
     )
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[Any]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+) -> Generator[None, Any, None]:
     """Writes the folder that reproduces a failed check."""
-    report = yield
+    report = (yield).get_result()
     root = item.config.getoption("--poros-failures")
     if report.failed and call.excinfo and root and "poros_py.testing.reproducing" in sys.modules:
         from poros_py.testing.reproducing import leave_folder
@@ -103,7 +113,6 @@ def pytest_runtest_makereport(
         project = item.config.rootpath
         if note := leave_folder(call.excinfo.value, project / root, project, item.nodeid):
             report.sections.append(("poros_py", note))
-    return report
 
 
 @pytest.fixture(scope="session")

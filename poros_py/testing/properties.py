@@ -20,18 +20,17 @@ class Properties:
         observers.append(self._seen.append)
         config.add_cleanup(lambda: observers.remove(self._seen.append))
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[Any]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+    ) -> Generator[None, Any, None]:
+        report = (yield).get_result()
         if self._seen and call.when != "setup":
             # JUnit XML takes them from the teardown's report, or from the call's if both fail.
             report.user_properties += properties_of(self._seen).items()
             report.sections = list(_without_trace_records(report.sections))
         if call.when == "teardown":
             self._seen.clear()
-        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Under pytest-xdist, the controller gets here with each worker's reports."""
@@ -47,7 +46,7 @@ class Properties:
                 summed = (
                     max(values, key=float) if name == WORST_ERROR else ", ".join(sorted(values))
                 )
-                writer.add_global_property(name, summed)  # type: ignore[attr-defined]
+                writer.add_global_property(name, summed)
 
 
 _NAMES = ("poros_executor", "poros_gpu", "poros_tensorrt", WORST_ERROR)

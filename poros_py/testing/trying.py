@@ -140,7 +140,7 @@ def _second_opinion(case: HardCase, inputs: list[torch.Tensor], expected: Any) -
     widened = case.call.with_inputs(inputs).mapped(lambda x: x.to(_WIDER.get(x.dtype, x.dtype)))
     if (exact := widened.result()) is None:
         return None
-    return pytree.tree_map(lambda ours, theirs: ours.to(theirs.dtype), exact, expected)
+    return pytree.tree_map(lambda x, like: x if x is None else x.to(like.dtype), exact, expected)
 
 
 def _flaw_of_fake_kernel(case: HardCase) -> str | None:

@@ -1,5 +1,6 @@
 """Each converter of the catalogue fails with its own name, and the right ones pass."""
 
+import functools
 import inspect
 import logging
 import re
@@ -114,6 +115,20 @@ def test_a_converter_that_is_not_the_registered_one():
     with pytest.raises(AssertionError, match="is not a converter"):
         check(torch.neg, (X,), converters=[aten.neg.default])
     check(torch.neg, (X,), converters=second)
+
+
+def test_a_partial_or_an_object_is_named_too():
+    def scaled(net: Network, x: Tensor, *, by: float) -> Tensor:
+        return x * by
+
+    class Scaled:
+        def __call__(self, net: Network, x: Tensor) -> Tensor:
+            return x * 2
+
+    for function, name in ((functools.partial(scaled, by=2), "scaled"), (Scaled(), "Scaled")):
+        poros.converter(aten.neg.default)(function)
+        with pytest.raises(AssertionError, match=rf"The converter \S+\.{name} \(.*py:\d+\) made"):
+            check(torch.neg, (X,), converters=[function])
 
 
 def test_only_the_converter_at_fault_is_named():

@@ -142,7 +142,7 @@ def test_a_suite_that_does_not_use_poros_is_left_alone(project, monkeypatch):
     def run(*options):
         result = project.runpytest_subprocess("--junitxml=junit.xml", *options)
         assert "<propert" not in (project.path / "junit.xml").read_text()
-        lines = [line for line in result.outlines if " in 0." not in line and " in 1." not in line]
+        lines = [line for line in result.outlines if " failed in " not in line]
         return [line for line in lines if not line.startswith("plugins:")]
 
     assert run("-p", plugin.__name__) == (without := run())

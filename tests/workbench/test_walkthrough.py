@@ -33,6 +33,7 @@ def test_from_a_fallback_to_a_tested_converter(tmp_path):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONUTF8": "1"}
+    environment["POROS_EXECUTOR"] = "simulator"  # A fused kernel may hide the overflow.
     for kind, text in blocks:
         if kind == "py":
             (tmp_path / text.splitlines()[0].removeprefix("# ")).write_text(text, encoding="utf-8")
