@@ -105,6 +105,7 @@ class Verdict:
 
 def _verify(compilation: "Compilation") -> Verdict:
     from poros_py.compiled import CompiledModel
+    from poros_py.network.registry import users_converter_for
     from poros_py.program import explained
     from poros_py.verification.blame import blame, suspects
     from poros_py.verification.verifier import TOLERANCES
@@ -114,19 +115,15 @@ def _verify(compilation: "Compilation") -> Verdict:
         report = CompiledModel(compilation.finish(TOLERANCES)).report
     except MismatchError as error:
         return Verdict(None, [str(error)])
-    moved = [
-        f"{explained(nodes[key], reason)}\n{converters}".rstrip()
-        for nodes, first, last, built in zip(
-            compilation.captured.nodes,
-            before,
-            compilation.captured.overrides,
-            first_built,
-            strict=True,
-        )
-        for key, reason in {**last.in_float32, **last.in_torch}.items()
-        if key not in first.in_torch
-        and first.in_float32.get(key) != reason
-        and nodes[key].op == "call_function"
-        for converters in [blame(built, suspects(built, nodes[key]), with_layers=False)]
-    ]
+    moved = []
+    for nodes, first, last, built in zip(
+        compilation.captured.nodes, before, compilation.captured.overrides, first_built, strict=True
+    ):
+        for key, reason in {**last.in_float32, **last.in_torch}.items():
+            is_new = key not in first.in_torch and first.in_float32.get(key) != reason
+            if is_new and nodes[key].op == "call_function":
+                parts = suspects(built, nodes[key])
+                is_users = any(users_converter_for(part.target) for part in parts)
+                converters = blame(built, parts, with_layers=is_users)
+                moved.append(f"{explained(nodes[key], reason)}\n{converters}".rstrip())
     return Verdict(report, list(dict.fromkeys(moved)))

@@ -1,4 +1,4 @@
-"""`poros check` and `poros bench` take what `save` wrote."""
+"""`poros check`, `inspect` and `bench` take what `save` wrote."""
 
 from pathlib import Path
 
@@ -56,6 +56,12 @@ def test_it_is_lowered_by_todays_converters(poros, write, saved, scratch_registr
     name = f"wrong_{int(message == 'crashed')}.py"
     write(name, WRONG.replace("x * 1", body))
     assert message in poros("check", saved, "--import", name, exits=1).stdout
+
+
+def test_inspect(poros, saved):
+    result = poros("inspect", saved, "--json")
+    assert result["precision"] == "tf32"
+    assert "MATRIX_MULTIPLY" in str(result["levels"]["layers"])
 
 
 def test_it_is_not_compiled_again(poros, saved):
