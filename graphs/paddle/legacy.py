@@ -1,5 +1,7 @@
 """Programs of Paddle 2, whose translations hold ops that Paddle 3 no longer writes."""
 
+from unittest import mock
+
 import torch
 
 from graphs.paddle.samples import Catalogue, dynamic_input, weight
@@ -61,7 +63,11 @@ def branches(paddle, x):
     def choose(limit):
         return paddle.static.nn.cond(paddle.mean(x) > limit, lambda: x * 2, lambda: x + 1)
 
-    return {"taken": choose(0), "not taken": choose(1)}
+    # Paddle 3.3.1's own `logical_not`, which `cond` calls, no longer takes a legacy variable.
+    with mock.patch.object(
+        paddle, "logical_not", lambda y: raw_op(paddle, "logical_not", {"X": y})
+    ):
+        return {"taken": choose(0), "not taken": choose(1)}
 
 
 @CASES.case(dynamic_input(BATCH, 4))

@@ -86,6 +86,14 @@ def one_image_at_a_time(paddle, x):
     return {"rows": paddle.concat(parts) * paddle.concat(scales), "sizes": sizes}
 
 
+def row_by_row(paddle, x):
+    """A slice `i : i + 1` must broadcast, and take a write."""
+    y = paddle.zeros_like(x)
+    for i in range(paddle.shape(x)[0]):
+        y[i : i + 1] = (x[i : i + 1] * x).sum(0, keepdim=True)
+    return y
+
+
 def first_set_in_a_loop(paddle, x):
     while x.abs().max() < 20:
         doubled = x * 2
@@ -122,6 +130,7 @@ for _function, _input in {
     ragged: ROWS,
     rewritten: ROWS,
     one_image_at_a_time: ROWS,
+    row_by_row: ROWS,
     first_set_in_a_loop: ROWS,
     first_set_in_nested_loops: ROWS,
     decoder: dynamic_input((1, 2, 3), 5),

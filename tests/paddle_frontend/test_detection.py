@@ -148,3 +148,12 @@ def test_only_rows_that_nearly_tie_may_change_places():
     tied, apart = [0, 2, 1, 3], [1, 0, 2, 3]
     assert in_order_of((rows[tied], ids[tied]), (rows, ids))[1].tolist() == [0, 1, 2, 3]
     assert in_order_of((rows[apart], ids[apart]), (rows, ids))[1].tolist() == apart
+
+
+@pytest.mark.slow
+def test_a_detector_passes_verification_in_fp16():
+    run = record(DETECTOR).runs[-1]
+    compiled = poros.compile(record(DETECTOR).model, tuple(run.inputs), precision="fp16")
+    assert (len(compiled.report.fallbacks), compiled.report.kept_in_float32) == (1, [])
+    counts = compiled(*run.inputs)[1].cpu()
+    assert (counts - run.outputs["counts"]).abs().max() <= 2

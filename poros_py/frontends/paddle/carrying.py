@@ -110,6 +110,6 @@ class Carrier:
                 self._layouts[index] = Layout.of(as_tensors(value, self._device))
         return self._summary() != before
 
-    def _summary(self) -> Any:
+    def _summary(self) -> tuple[set[int], dict[int, list[bool]]]:
         ragged = {i: [size is None for size in each.shape] for i, each in self._layouts.items()}
         return set(self._arrays), ragged

@@ -113,7 +113,7 @@ def rrelu(x: Tensor, *, lower: float, upper: float, is_test: bool) -> Tensor:
 @paddle_rule("maxout")
 def maxout(x: Tensor, *, groups: int, axis: int) -> Tensor:
     axis %= x.dim()
-    return x.unflatten(axis, (-1, groups)).amax(axis + 1)
+    return torch.unflatten(x, axis, (-1, groups)).amax(axis + 1)
 
 
 @paddle_rule("swiglu")

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from poros_py.frontends.paddle.registry import paddle_rule
 from poros_py.frontends.paddle.rules.layout import pad
@@ -41,13 +40,13 @@ def fold(
 ) -> Tensor:
     (height, width), (top, left, bottom, right) = output_sizes, paddings
     padded = [top + height + bottom, left + width + right]
-    y = F.fold(x, padded, kernel_sizes, dilations, 0, strides)
+    y: Tensor = torch.ops.aten.col2im(x, padded, kernel_sizes, dilations, [0, 0], strides)
     return y[:, :, top : top + height, left : left + width]
 
 
 def _unpooled(x: Tensor, indices: Tensor, sizes: list[int]) -> Tensor:
     canvas = x.new_zeros(*x.shape[:2], *sizes).flatten(2)
-    return canvas.scatter(2, indices.flatten(2).long(), x.flatten(2)).unflatten(2, sizes)
+    return torch.unflatten(canvas.scatter(2, indices.flatten(2).long(), x.flatten(2)), 2, sizes)
 
 
 @paddle_rule("unpool")

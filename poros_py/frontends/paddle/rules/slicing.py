@@ -60,6 +60,8 @@ class _Cut(NamedTuple):
         return x.select(self.axis, self.start)
 
     def write(self, x: Tensor, part: Tensor) -> Tensor:
+        if self.is_one_row:
+            return x.index_copy(self.axis, self.position(x).clamp(0, x.shape[self.axis] - 1), part)
         if self.is_dropped and isinstance(self.start, Tensor):
             return x.index_copy(self.axis, self.position(x), part.unsqueeze(self.axis))
         if self.is_dropped:
