@@ -5,12 +5,13 @@ So each element looks for its writers instead, and the last one wins, as in PyTo
 """
 
 import math
+from typing import cast
 
 import torch
 
 from poros_py.converters.indexing import along, gather_elements
 from poros_py.converters.reductions import amax, amin, positions
-from poros_py.network import Reduction, Size, Tensor, Unsupported, trt
+from poros_py.network import Network, Reduction, Size, Tensor, Unsupported, trt
 
 MAX_PAIRS = 2**26
 """A reduction weighs each element of the source against each place that it could go to."""
@@ -67,7 +68,7 @@ def _last_turn(index: Tensor, axis: int, size: Size) -> Tensor:
 def _reduced(
     x: Tensor, axis: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
-    net = x.net
+    net = cast(Network, x.net)
     working = torch.int32 if x.dtype == torch.bool else x.dtype
     working = torch.float32 if x.dtype.is_floating_point else working
     old = x.to(working)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import sympy
 import torch
@@ -13,13 +13,11 @@ from poros_py.errors import PorosError, Unsupported
 from poros_py.graph.symbols import Range, Ranges, size_symbol
 from poros_py.graph.types import TensorType, dtype_name
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
+from poros_py.network.interface import Layers
 from poros_py.network.size import Size, SizeLike
 from poros_py.network.size_layers import SizeLayers
 from poros_py.network.tensor import Operand, Tensor
 from poros_py.network.weight_parts import WeightParts
-
-if TYPE_CHECKING:
-    from poros_py.network.network import Network
 
 MAX_RANK = 8
 MIN_BOUND_ELEMENTS = 2**16
@@ -59,7 +57,7 @@ class Definition:
         self.node_name = "network"
         self._checked = checked
         self._names: dict[sympy.Expr, str] = {}
-        self._self = cast("Network", self)
+        self._self = cast(Layers[Tensor], self)  # `Network` adds the methods that it lacks.
         self.sizes = SizeLayers(self._self)
 
     @property

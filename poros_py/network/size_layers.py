@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 import torch
@@ -16,11 +16,9 @@ from poros_py.errors import Unsupported
 from poros_py.graph.symbols import MAX_ENUMERATED, evaluate, plain
 from poros_py.graph.types import TensorType
 from poros_py.network.binding import Elementwise, Unary
+from poros_py.network.interface import Layers
 from poros_py.network.size import Size, SizeLike
 from poros_py.network.tensor import Tensor
-
-if TYPE_CHECKING:
-    from poros_py.network.network import Network
 
 _CHAINS = {
     "Add": Elementwise.SUM,
@@ -41,7 +39,7 @@ _ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt")
 
 
 class SizeLayers:
-    def __init__(self, net: Network) -> None:
+    def __init__(self, net: Layers[Tensor]) -> None:
         self._net = net
         self._sources: dict[sympy.Expr, tuple[Tensor, int]] = {}
         self._made: dict[Any, Tensor] = {}

@@ -1,20 +1,16 @@
 """`Tensor`'s subscripts, and the methods that take a part of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from poros_py.errors import Unsupported
 from poros_py.network.size import Size, SizeLike
-
-if TYPE_CHECKING:
-    from poros_py.network.tensor import Tensor
+from poros_py.network.tensor_base import T
 
 
-def subscript(x: Tensor, index: Any) -> Tensor:
+def subscript(x: T, index: Any) -> T:
     """Basic indexing: integers, sizes, slices with a positive step, None and an ellipsis."""
     items = list(index) if isinstance(index, tuple) else [index]
     for item in items:
@@ -39,7 +35,7 @@ def subscript(x: Tensor, index: Any) -> Tensor:
     return x
 
 
-def select(x: Tensor, dim: int, index: SizeLike) -> Tensor:
+def select(x: T, dim: int, index: SizeLike) -> T:
     size = x.shape[dim]
     place = _from_the_front(index, size)
     if place < 0 or place >= size:
@@ -47,13 +43,13 @@ def select(x: Tensor, dim: int, index: SizeLike) -> Tensor:
     return x.slice(dim, place, 1).squeeze(dim)
 
 
-def index_select(x: Tensor, dim: int, index: Tensor | torch.Tensor | Sequence[int]) -> Tensor:
+def index_select(x: T, dim: int, index: T | torch.Tensor | Sequence[int]) -> T:
     """The elements at these places along one axis. A list or a `torch.Tensor` is a constant."""
     given = x.net.constant(index) if isinstance(index, Sequence) else x.net.tensor(index)
     return x.net.gather(x, dim, given.flatten())
 
 
-def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
+def chunk(x: T, chunks: int, dim: int = 0) -> list[T]:
     """As PyTorch splits: the last part may be shorter, and there may be fewer than were asked."""
     size = x.shape[dim]
     length = (size + chunks - 1) // chunks
@@ -61,13 +57,13 @@ def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
     return [x.slice(dim, start, length.at_most(size - start)) for start in starts]
 
 
-def flip(x: Tensor, dims: int | Sequence[int]) -> Tensor:
+def flip(x: T, dims: int | Sequence[int]) -> T:
     for axis in x.axes(dims):
         x = x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
     return x
 
 
-def _sliced(x: Tensor, axis: int, span: slice) -> Tensor:
+def _sliced(x: T, axis: int, span: slice) -> T:
     size, step = x.shape[axis], 1 if span.step is None else span.step
     if step <= 0:
         raise ValueError(f"a slice's step is {step}; use flip for a negative one")

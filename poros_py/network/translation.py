@@ -108,14 +108,18 @@ def _used_results(node: Node) -> list[TensorType]:
 
 
 def translate(
-    nodes: Sequence[Node], outputs: Sequence[Node], ranges: Ranges, exact_float32: bool
+    nodes: Sequence[Node],
+    outputs: Sequence[Node],
+    ranges: Ranges,
+    exact_float32: bool,
+    binds_weights: bool = False,
 ) -> Network:
     """A network whose inputs are `inputs_of(nodes)`, then the sizes that it has to be handed.
 
     Each node is told which layers it became. Raises `ConversionFailed` for one that does not
     convert here, though it did on a scratch network.
     """
-    net = Network(ranges, exact_float32=exact_float32, checked=False)
+    net = Network(ranges, exact_float32=exact_float32, checked=False, binds_weights=binds_weights)
     values = _operands(net, nodes)
     for node in nodes:
         if node.target is operator.getitem:

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 import operator
+import re
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError
 from poros_py.graph.evaluation import run_graph
 from poros_py.graph.metadata import key_of
+from poros_py.graph.origin import origin_of
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import tensor_types
 from poros_py.network.crashes import is_under_test
@@ -42,18 +44,30 @@ TOLERANCES = {
     "bf16": Tolerance(atol=1e-3, max_error=3e-1, relative_l2=1e-1, strays=1e-1),
 }
 ANY_VALUES = Tolerance(atol=math.inf, strays=1.0)
+_QUANTIZES = re.compile(r"pd_op\.(\w+_)?quantize_")
 
 log = logging.getLogger("poros_py")
 
 
 def coarsest_precision(captured: CapturedModel, index: int = 0) -> str:
     """The precision to judge a variant by: the option, unless its own dtypes are coarser."""
+    if _quantizes_activations(captured.nodes[index]):
+        return "bf16"  # It has 8 bits too: a value that rounds the other way changes all after it.
     dtypes = {each.dtype for node in captured.nodes[index] for each in tensor_types(node)}
     asked = captured.options.precision
     for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
         if dtype in dtypes or asked == name:
             return name
     return asked or "fp32" if any(dtype.is_floating_point for dtype in dtypes) else "exact"
+
+
+def _quantizes_activations(nodes: Sequence[Node]) -> bool:
+    """Whether a Paddle op rounds values that depend on the inputs. Rounded weights are exact."""
+    computed: set[Node] = set()
+    for node in nodes:
+        if node.op == "placeholder" or not computed.isdisjoint(node.all_input_nodes):
+            computed.add(node)
+    return any(_QUANTIZES.match(origin_of(node).op) for node in computed)
 
 
 class Verifier:

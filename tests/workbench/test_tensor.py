@@ -106,5 +106,5 @@ def test_the_docs_list_every_method(kind):
     text = (Path(__file__).parents[2] / "docs/converters.md").read_text(encoding="utf-8")
     section = text.partition(f"### `{kind.__name__}`\n")[2].partition("\n#")[0]
     listed = set(re.findall(r"`(?:net\.|Size\.)?(\w+)[`(]", section))
-    plumbing = {"input", "output", "describe", "constant_layer", "number"}
+    plumbing = {"input", "output", "describe", "constant_layer", "number", "weight"}
     assert {name for name in dir(kind) if not name.startswith("_")} - plumbing <= listed

@@ -3,7 +3,7 @@
 import enum
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,8 +18,7 @@ from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.network.crashes import strict_converters
 from poros_py.observations import observe
 from poros_py.options import Options
-from poros_py.testing.checking import CheckFailed, beside_the_simulator, check, listed
-from poros_py.testing.converter_checks import check_samples
+from poros_py.testing.checking import CheckFailed, beside_the_simulator
 from poros_py.testing.opinfo.cases import Case, cases_of, find_entry
 from poros_py.verification.blame import worst_error
 from poros_py.verification.comparison import Tolerance, mismatches
@@ -64,51 +63,6 @@ class Outcome:
         return json.dumps({**asdict(self), "verdict": str(self.verdict)})
 
 
-def check_opinfo(
-    entry: Any,
-    dtype: torch.dtype = torch.float32,
-    *,
-    dynamic: bool = False,
-    samples: int | None = None,
-    converters: Iterable[Callable[..., Any]] = (),
-) -> None:
-    """Fails unless the entry's samples convert and match; an empty one need only match.
-
-    `entry` is the name of one of PyTorch's OpInfo entries, or an `OpInfo` for an op of your own.
-    `samples` limits how many are tried, and `dynamic` gives their shapes ranges. With `converters`,
-    the samples' calls of their ops are made directly, and each must go through its converter.
-    """
-    __tracebackhide__ = True
-    entry = find_entry(entry) if isinstance(entry, str) else entry
-    if claimed := listed(converters):
-        for converter in claimed:
-            check_samples(converter, entry, dtype, dynamic, samples)
-        return
-    outcome = run_entry(entry, dtype, dynamic, samples)
-    if outcome.verdict is not Verdict.CONVERTS:
-        lines = [f"{outcome.entry}: {outcome.verdict}", *outcome.reasons]
-        if failure := _first_failure(entry, dtype, dynamic, samples):
-            message = "\n".join([*lines, "", str(failure)])
-            raise CheckFailed(message, failure.reproducer) from failure.__cause__
-        raise CheckFailed("\n".join(lines))
-
-
-def _first_failure(
-    entry: Any, dtype: torch.dtype, dynamic: bool, samples: int | None
-) -> CheckFailed | None:
-    """`check`'s failure on one sample, which names the converter and can be reproduced."""
-    for case in cases_of(entry, dtype, suite_options().device.type, samples):
-        if case.run(case.tensors) is not None and not _has_empty_tensor(case):
-            try:
-                check(
-                    lambda *x, case=case: _settled(case, x, case(*x)),
-                    tuple(case.dynamic_input() if dynamic else case.tensors),
-                )
-            except CheckFailed as failure:
-                return failure
-    return None
-
-
 def suite_options() -> Options:
     return Options.of(keep_simulations=True)
 
@@ -138,7 +92,7 @@ def _verdicts(
     """Samples share a compilation for speed, and are tried alone if it is not plainly right."""
     size = 1 if dynamic else SAMPLES_PER_ENGINE
     for empty in (False, True):
-        alike = [case for case in cases if _has_empty_tensor(case) == empty]
+        alike = [case for case in cases if has_empty_tensor(case) == empty]
         for start in range(0, len(alike), size):
             batch = alike[start : start + size]
             judged = [_judge(batch, dynamic, options)]
@@ -154,14 +108,14 @@ def _verdicts(
                 )
 
 
-def _has_empty_tensor(case: Case) -> bool:
+def has_empty_tensor(case: Case) -> bool:
     leaves = pytree.tree_leaves((case.tensors, case.run(case.tensors)))
     return any(isinstance(leaf, torch.Tensor) and not leaf.numel() for leaf in leaves)
 
 
 def _judge(cases: Sequence[Case], dynamic: bool, options: Options) -> tuple[Verdict, list[str]]:
     def samples(*inputs: Sequence[torch.Tensor]) -> list[Any]:
-        return [_settled(case, each, case(*each)) for case, each in zip(cases, inputs, strict=True)]
+        return [settled(case, each, case(*each)) for case, each in zip(cases, inputs, strict=True)]
 
     label = str(cases[0]) if len(cases) == 1 else f"samples {[case.index for case in cases]}"
     inputs = tuple(case.dynamic_input() if dynamic else case.tensors for case in cases)
@@ -242,7 +196,7 @@ def _width(tolerance: Tolerance) -> tuple[float, float]:
     return tolerance.rtol, tolerance.atol
 
 
-def _settled(case: Case, inputs: Sequence[torch.Tensor], result: Any) -> Any:
+def settled(case: Case, inputs: Sequence[torch.Tensor], result: Any) -> Any:
     """Where PyTorch leaves open which of equal values an index points to, the value pointed to."""
     name, sample = case.entry.name, case.sample
     if name not in _RANKING or sample.kwargs.get("stable") or not inputs[0].ndim:
