@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 
@@ -64,19 +64,19 @@ class Tensor(BaseTensor):
 
     # TensorRT's own reductions, in the tensor's dtype. `dim` is PyTorch's name for `dims`.
 
-    def sum(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    def sum(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Self:
         return self.net.reduce(Reduction.SUM, self, dims if dim is None else dim, keepdim)
 
-    def mean(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    def mean(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Self:
         return self.net.reduce(Reduction.AVG, self, dims if dim is None else dim, keepdim)
 
-    def prod(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    def prod(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Self:
         return self.net.reduce(Reduction.PROD, self, dims if dim is None else dim, keepdim)
 
-    def amax(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    def amax(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Self:
         return self.net.reduce(Reduction.MAX, self, dims if dim is None else dim, keepdim)
 
-    def amin(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    def amin(self, dims: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Self:
         return self.net.reduce(Reduction.MIN, self, dims if dim is None else dim, keepdim)
 
     def any(self, dim: Axes = None, keepdim: bool = False) -> Tensor:
