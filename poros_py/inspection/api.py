@@ -17,7 +17,7 @@ from poros_py.graph.torch_private import pytree
 from poros_py.inspection import page, tables
 from poros_py.inspection.alignment import align, with_faults
 from poros_py.inspection.describing import printable, tensor_text, value_text
-from poros_py.inspection.divergence.models import Compared, compare_models
+from poros_py.inspection.divergence.models import Compared, compare_models, of_outputs
 from poros_py.inspection.divergence.precisions import PrecisionView
 from poros_py.inspection.records import Comparison, Lowering, OutputPair, Row
 from poros_py.inspection.subject import DEFAULT_PRECISION, Subject
@@ -129,8 +129,10 @@ def _of_models(a: Subject, b: Subject) -> Diff:
     with torch.no_grad():
         sides = a.side(splits_attention=splits), b.side(splits_attention=splits)
         compared = compare_models(*sides, [each.difference for each in outputs])
-    if a.trial.is_stateful or b.trial.is_stateful:
-        compared.values.notes.append("A model keeps state, and only its first call was compared.")
+    if (a.trial.is_stateful or b.trial.is_stateful) and not compared.values.divergences:
+        later = [each.difference for each in _outputs(a.second_results(), b.second_results())]
+        cause = "only a second call differs, so the models keep different state"
+        compared.values.divergences.extend(of_outputs(*sides, later, cause))
     return _diff(a, b, outputs, compared)
 
 

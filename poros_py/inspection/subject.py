@@ -11,13 +11,15 @@ from torch.fx import Graph, Node
 
 from poros_py.capture.captured_model import CapturedModel
 from poros_py.capture.capturing import capture_model
+from poros_py.capture.state import preserved
 from poros_py.compiler import _TRACING, Compilation
 from poros_py.errors import PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.guards import all_hold
 from poros_py.graph.inputs import Input
+from poros_py.graph.signature import Slot
 from poros_py.graph.symbols import corner
-from poros_py.graph.torch_private import pytree
+from poros_py.graph.torch_private import pytree, true_float32
 from poros_py.graph.variant import Variant
 from poros_py.inspection.divergence.models import Side
 from poros_py.inspection.divergence.sites import source_attributes
@@ -113,11 +115,21 @@ class Subject:
         writes = isinstance(seen, dict) and "inputs afterwards" in seen
         return list(pytree.tree_leaves(seen["result"] if writes else seen))
 
+    def second_results(self) -> list[Any]:
+        """The results of a second call on the same inputs, which a model's state may change."""
+        source = self.request.source
+        with torch.no_grad(), preserved(source.traceable, self.variant.written), true_float32():
+            for _ in range(2):
+                args, kwargs = self.request.arguments([x.clone() for x in self.trial.inputs])
+                results = pytree.tree_leaves(source.reference(*args, **kwargs))
+            return [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
+
     def side(self, graph: Graph | None = None, splits_attention: bool = False) -> Side:
         """The trace of `graph`, or of the captured graph."""
         inputs, sizes = self.trial.inputs, self.trial.sizes
         trace = Trace(graph or self.variant.graph, inputs, sizes, splits_attention)
-        return Side(trace, source_attributes(self.request.source))
+        computed = [type(leaf) is Slot for leaf in self.variant.outputs.leaves]
+        return Side(trace, source_attributes(self.request.source), computed)
 
     def lowered(self) -> Graph:
         overrides = self.captured.overrides[self.index]

@@ -31,7 +31,7 @@ def encoder():
 
 def test_square_weights_are_transposed_and_three_projections_joined(encoder):
     port = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-    copied = poros.copy_weights(encoder.model, port)
+    copied = poros.copy_weights(encoder.model, port, (TOKENS,))
     matches(port, encoder)
     assert len(copied.copied["self_attn.in_proj_weight"]) == 3 and len(copied.transposed) == 4
     assert str(copied) == "Copied 12 weights, 4 transposed."
@@ -54,12 +54,14 @@ class Shuffled(nn.Module):
         return self.norm2(self.down(self.up(x).relu()) + x)
 
 
+@pytest.mark.slow
 def test_the_order_of_the_code_does_not_matter(encoder):
     copied = poros.copy_weights(encoder.model, port := Shuffled(), (TOKENS,))
     matches(port, encoder)
     assert "out" not in copied.transposed and "q.weight" in copied.transposed
 
 
+@pytest.mark.slow
 def test_what_has_no_partner_is_listed_and_left_alone(encoder, caplog):
     port = Shuffled()
     port.k.bias, port.spare = None, nn.Linear(3, 3, bias=False)

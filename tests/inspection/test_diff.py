@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -91,6 +93,27 @@ def test_outputs_differ_in_number_dtype_and_integer_values():
         "lacks this output",
     ]
     assert diff.outputs[0].max_error == pytest.approx(0.25)
+
+
+def test_rows_that_differ_in_spelling_alone_are_told_apart():
+    diff = poros.diff(
+        lambda x: F.leaky_relu(F.silu(x) - 1, 0.1),
+        lambda x: F.leaky_relu(x * x.sigmoid() - 1, 0.2),
+        (IMAGE / 10,),
+    )
+    assert [row.status for row in diff.values.rows] == ["spelling", "same", "differs"]
+    for level, name in (("source", "aten.leaky_relu.default"), ("layers", "ACTIVATION LEAKY_RELU")):
+        assert [b.name for row, _, b in diff.pairs(level) if row.in_value] == [name]
+    assert diff.tally("source") == "1 of 6 differ in value, 1 in spelling alone"
+    assert pickle.loads(pickle.dumps(diff)) == diff
+
+
+def test_layers_that_are_read_late_are_those_of_the_model_as_it_was():
+    a, b, x = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3), torch.randn(2, 3)
+    diff = poros.diff(a, b, (x,))
+    b.load_state_dict(a.state_dict())
+    x.zero_()
+    assert "matches its source" in diff.b.agreement and changes(diff, "layers") != []
 
 
 def test_a_model_that_writes_to_its_input_spoils_nothing():

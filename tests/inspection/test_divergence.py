@@ -242,6 +242,7 @@ def test_a_folded_batch_norm_is_a_spelling_unless_it_is_folded_wrongly(blocks):
     assert found.b.layer == "in 2.conv" and "batch norm is folded" in found.cause
 
 
+@pytest.mark.slow
 def test_one_of_several_uses_of_one_block(blocks):
     def repeated(times):
         return nn.Sequential(*[blocks[0]] * times)
@@ -266,6 +267,7 @@ class Unrolled(nn.Module):
         return torch.stack(outputs, 1)
 
 
+@pytest.mark.slow
 def test_an_unrolled_lstm_lines_up_with_the_op():
     lstm = nn.LSTM(8, 8, batch_first=True)
 
@@ -289,6 +291,7 @@ class Counting(nn.Module):
         return x.sin() if bool(x.max() > self.limit) else x.cos()
 
 
+@pytest.mark.slow
 def test_torchscript_loops_and_branches_are_followed():
     def script(gain=1.5, limit=0.0):
         return torch.jit.script(Counting(gain, limit))
@@ -297,6 +300,7 @@ def test_torchscript_loops_and_branches_are_followed():
     assert "different branches" in faults(script(), script(limit=99.0), X)[0][2]
 
 
+@pytest.mark.slow
 def test_a_traced_model_agrees_with_its_source(blocks):
     traced = torch.jit.trace(blocks, IMAGE)
     assert faults(traced, blocks, IMAGE) == []
@@ -304,6 +308,7 @@ def test_a_traced_model_agrees_with_its_source(blocks):
     assert "dilation is [1, 1] in A and [2, 2] in B" in faults(traced, blocks, IMAGE)[0][2]
 
 
+@pytest.mark.slow
 def test_other_weights_end_the_search_early_with_advice(blocks):
     diff = poros.diff(blocks, nn.Sequential(*(Block() for _ in range(4))).eval(), (IMAGE,))
     assert diff.first_divergence.b.layer == "in 0.conv"
@@ -313,3 +318,45 @@ def test_other_weights_end_the_search_early_with_advice(blocks):
 def test_two_random_models_are_not_said_to_agree():
     diff = poros.diff(lambda x: F.dropout(x), lambda x: F.dropout(x), (X,))
     assert (diff.first_divergence is None) == diff.matches
+
+
+def test_ops_that_agree_only_on_these_inputs_get_a_note():
+    diff = poros.diff(lambda x: F.relu6(x) @ W, lambda x: F.relu(x) @ W, (X,))
+    assert diff.first_divergence is None and "A's relu6 and B's relu" in diff.values.notes[0]
+    assert poros.diff(F.relu6, lambda x: x.clamp(0, 6), (X,)).values.notes == []
+
+
+@pytest.mark.slow
+def test_a_wrong_table_that_every_layer_uses_is_one_fault():
+    def rotating(base):
+        def model(x):
+            angles = torch.arange(6)[:, None] * base ** (torch.arange(8) / -8)
+            cos, sin = angles.cos(), angles.sin()
+            for _ in range(4):
+                q, k = (each * cos + each.roll(4, 2) * sin for each in (x @ W, x @ V))
+                x = (q @ k.mT).softmax(2) @ x + x
+            return x
+
+        return model
+
+    assert faults(rotating(1e4), rotating(1e3), TOKENS) == [
+        (["pow"], ["pow"], "the number is 10000 in A and 1000 in B")
+    ]
+
+
+class Accumulating(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x):
+        result = x + self.total
+        self.total.add_(self.step)
+        return result
+
+
+def test_state_that_differs_shows_in_a_second_call():
+    a = Accumulating(1)
+    assert faults(a, Accumulating(1), X) == []
+    assert "state" in faults(a, Accumulating(2), X)[0][2] and not a.total.any()

@@ -11,6 +11,7 @@ import poros_py as poros
 from poros_py.inspection.layout import BOX_WIDTH, lay_out, ranks_of
 
 MARKUP = '</title></svg><u>&amp; "it\'s" [/bold]'
+KINDS = ("fine", "fault")
 
 
 class Page(HTMLParser):
@@ -61,6 +62,29 @@ def test_every_text_of_a_model_stays_text(diff, pick):
     assert "<u>" not in html and '"it\'s"' not in html
     assert MARKUP in Page(html).text and MARKUP in Page(html).values("title")
     assert MARKUP in str(pick(marked))
+
+
+def test_every_text_of_a_divergence_stays_text(diff):
+    found, row = diff.first_divergence, diff.values.rows[0]
+    site = type(found.a)(MARKUP, MARKUP, MARKUP, MARKUP, {MARKUP: MARKUP})
+    values = dataclasses.replace(
+        diff.values,
+        rows=[dataclasses.replace(row, a=MARKUP, b=MARKUP, location=MARKUP, error=None)],
+        divergences=[type(found)(site, site, MARKUP, MARKUP, None, MARKUP)],
+        notes=[MARKUP],
+    )
+    marked = dataclasses.replace(diff, values=values)
+    assert "<u>" not in marked.to_html() and Page(marked.to_html()).text.count(MARKUP) == 20
+    assert f"Cause: {MARKUP}" in str(marked)
+
+
+def test_the_plot_has_a_point_for_each_value_and_larger_errors_higher(diff):
+    points = [attributes for tag, attributes in Page(diff.to_html()).tags if tag == "circle"]
+    points.sort(key=lambda point: float(point["cx"]))
+    for point, row in zip(points, diff.values.rows, strict=True):
+        assert (point["class"] == "fault") == (row.status == "differs")
+    heights = {kind: [-float(x["cy"]) for x in points if x["class"] == kind] for kind in KINDS}
+    assert min(heights["fault"]) > max(heights["fine"])
 
 
 def test_escape_codes_in_a_name_do_not_reach_the_terminal():

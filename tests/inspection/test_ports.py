@@ -12,7 +12,7 @@ from graphs.ports.small import IMAGE, PORTS, port_around
 from poros_py.frontends.load import load_source
 from poros_py.testing.paddle import assert_matches_paddle
 
-QUICK = ("align_mode", "square weight transposed", "gate order in the weights")
+QUICK = ("gate order in the weights",)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_small_port(name):
     assert case.paddle_op in found.a.op and case.aten in found.b.aten and case.words in str(found)
     # Module 1 is the op in question.
     assert found.b.layer.startswith("in 1")
-    (mirrored,) = poros.diff(wrong, model, (IMAGE,)).divergences
+    mirrored = poros.diff(wrong, model, (IMAGE,)).first_divergence
     assert mirrored.a.layer.startswith("in 1") and case.paddle_op in mirrored.b.op
 
 

@@ -100,6 +100,8 @@ class Blamer:
         self, a: Step, b: Step, users: tuple[Step, Step], values: tuple[Any, Any], depth: int
     ) -> list[Fault]:
         pairing = self._pairing
+        if pairing.was_given(a, b):
+            return []
         ours, theirs = self._works(a, b)
         if not a.is_live or not b.is_live:
             return [Fault(*users, "one takes a constant, which the other does not", *values)]
@@ -108,7 +110,9 @@ class Blamer:
             return [Fault(*finding, *values)]
         if not ours or not theirs:
             return [self._one_sided(a, b, users, values)]
-        if depth and (faults := self._by_operand(a.maker, b.maker, values, depth)) is not None:
+        bases = pairing.a[a.base], pairing.b[b.base]
+        nearest = min(values, bases, key=lambda pair: measures.error(pair[1], pair[0]))
+        if depth and (faults := self._by_operand(a.maker, b.maker, nearest, depth)) is not None:
             return faults
         found = self._comparer.findings(ours, theirs)
         if not found and measures.error(values[1], values[0]) <= 20 * pairing.rounding:
@@ -133,10 +137,13 @@ class Blamer:
             return None
         if swapped := self._wiring.swapped(a, b):
             return [Fault(*swapped, *values)]
+        crossed = self._wiring.crossed(a, b)
+        operands = crossed or operands
         differing = [(x, y) for x, y in operands if not self._wiring.agree(x, y)]
         if len(differing) > 1 and any(family(x.maker) != family(y.maker) for x, y in differing):
             return None
         own = self._comparer.findings(*units)
+        own += [Finding(a, b, "the operands are swapped")] if crossed else []
         # One layout is as good as another, if the ops that follow go by it.
         changed = [(x, y) for x, y in differing if not self._wiring.hold_the_same(x, y)]
         behind = [
@@ -144,6 +151,10 @@ class Blamer:
             for x, y in changed or ([] if own else differing)
             for fault in self._faults(x, y, (a, b), (pairing.a[x], pairing.b[y]), depth - 1)
         ]
+        if behind and not own:
+            own = [found for x, y in changed for found in self._wiring.misplaced(x, y)]
+            if own:
+                return [*behind, *_by_op(own, values)]
         if own and len(behind) == 1 and behind[0].lone:  # Such as padding as an op of its own.
             return _by_op([*own, Finding(a, b, behind[0].cause)], values)
         if own and behind:
@@ -151,7 +162,8 @@ class Blamer:
             alone = alone if last is b else pairing.b.compute(last, {live(last)[0]: alone})
             own = [] if pairing.agree(result, alone) else own
             values = (result, alone) if is_dense(alone) else values
-        return [*behind, *_by_op(own, values)] or None
+        is_known = any(pairing.was_given(x, y) for x, y in differing)
+        return [*behind, *_by_op(own, values)] or ([] if is_known else None)
 
     def _first_twins(
         self, ours: Sequence[Step], theirs: Sequence[Step], values: tuple[Any, Any]

@@ -124,6 +124,9 @@ class Comparer:
                 continue  # One gives a size and the other a scale.
             if name in theirs and not _equal(ours[name], theirs[name]):
                 label = "the number" if name in ("other", "self") else name
+                sizes = [x for x in (ours[name], theirs[name]) if type(x) is float and x > 0]
+                if a.name == "add" and len(sizes) == 2 and max(sizes) <= MAX_EPSILON:
+                    label = "eps"
                 x, y = value_text(ours[name]), value_text(theirs[name])
                 yield f"{label} is {x} in A and {y} in B"
         if is_training(a) != is_training(b) and "training" not in ours.keys() & theirs.keys():

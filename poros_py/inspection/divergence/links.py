@@ -25,6 +25,9 @@ _OF_OTHER_SIZES = 8
 _LAYOUTS = 4
 _LARGE_REGION = 12
 _IMPROVEMENT = 5
+_PASSING = 2
+_UNRELATED = 0.7
+"""An error from which it says nothing of which layout is right."""
 
 
 class Link(NamedTuple):
@@ -69,12 +72,24 @@ class Search:
         self._candidates = sorted(self._pairs(), key=_cost)
 
     def by_experiment(self, tries: int, reach: float = REACH) -> Link | None:
-        for ours, theirs in self._candidates[:tries]:
-            scored = [(self._evidence(link, reach), link) for link in self._links(ours, theirs)]
-            evidence, link = max(scored, key=lambda each: each[0], default=(0, None))
-            if evidence:
-                return link
+        candidates = self._candidates[:tries]
+        for position, pair in enumerate(candidates):
+            evidence, link = self._best(*pair, reach)
+            if not evidence:
+                continue
+            # Where an op follows its like, a wrong one may pass for an extra one, for a step.
+            for rival in candidates[position + 1 :] if evidence <= _PASSING else ():
+                is_small = all(0 < end.size <= _PASSING and not end.user for end in rival)
+                if is_small and any(end.user for end in pair):
+                    more, other = self._best(*rival, reach)
+                    if more > evidence + 1:
+                        return other
+            return link
         return None
+
+    def _best(self, ours: _End, theirs: _End, reach: float) -> tuple[int, Link | None]:
+        scored = [(self._evidence(link, reach), link) for link in self._links(ours, theirs)]
+        return max(scored, key=lambda each: each[0], default=(0, None))
 
     def by_structure(self) -> Link | None:
         """The first ops of one kind on the same values, for when no experiment succeeds."""
@@ -157,9 +172,10 @@ class Search:
                 if each.shape == _shape(pairing.b[view]) and _shape(each) != theirs.shape
                 if given.squeeze().shape != value.squeeze().shape
             ][-1:]
-        errors = [min(measures.error(pairing.b[step], each), 0.7) for step, each in options]
+        errors = [min(measures.error(pairing.b[x], each), _UNRELATED) for x, each in options]
         if min(errors) > pairing.rounding:
-            for _, position in sorted(zip(errors, itertools.count()))[:_LAYOUTS]:
+            likely = [x for x in zip(errors, itertools.count()) if x[0] <= 2 * min(errors)]
+            for _, position in sorted(likely)[:_LAYOUTS]:
                 step, placed = options[position]
                 yield Link(ours.step, step, theirs.user, placed.to(value.dtype))
 

@@ -113,7 +113,9 @@ def closest(
         best = min(best, (measured, candidate), key=lambda each: each[0])
     if may_sort and all(each.dtype in (torch.float64, torch.int64) for each in (like, values[0])):
         candidate = in_order_of(values[0], like)
-        return min(best, (error(like, candidate), candidate), key=lambda each: each[0])
+        # Sorting always lessens an error a little, by swapping elements that are nearly equal.
+        if (measured := error(like, candidate)) * 10 < best[0]:
+            return measured, candidate
     return best
 
 

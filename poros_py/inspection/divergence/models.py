@@ -1,5 +1,6 @@
 """Compares two models op by op, and writes down what the search finds."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from poros_py.inspection.describing import printable
 from poros_py.inspection.divergence import measures
 from poros_py.inspection.divergence.blame import Fault
 from poros_py.inspection.divergence.hints import hint_for
+from poros_py.inspection.divergence.latent import latent_differences
 from poros_py.inspection.divergence.pairing import Match, Pairing
 from poros_py.inspection.divergence.records import (
     Divergence,
@@ -38,6 +40,8 @@ _UNSTABLE = 1e-4
 class Side(NamedTuple):
     trace: Trace
     attributes: SourceAttributes
+    computed: Sequence[bool]
+    """For each leaf of the result, whether it is an output of the trace, and not a constant."""
 
 
 class Compared(NamedTuple):
@@ -69,6 +73,7 @@ def compare_models(a: Side, b: Side, differences: Sequence[str | None]) -> Compa
         notes.append("Many weights differ. Copy them with poros.copy_weights or --copy-weights.")
     if not divergences and not any(each.is_telling for each in _computed(pairing)):
         notes.append("Every paired value is constant or nearly so; try more varied inputs.")
+    notes += itertools.islice(latent_differences(pairing), _MAX_NAMED)
     rows = _rows(pairing, own, search.linked, list(zip(faults, divergences, strict=False)))
     at_fault = {step.node for each in faults for side in each.steps for step in side}
     return Compared(Values(rows, divergences, pairing.rounding, notes), at_fault)
@@ -93,7 +98,7 @@ def of_outputs(a: Side, b: Side, differences: Sequence[str | None], cause: str) 
             sites = [
                 site_of(ends[-1], side.attributes, Run()) if ends else Site("output", "", "")
                 for side in (a, b)
-                for ends in [side.trace.outputs[: index + 1]]
+                for ends in [side.trace.outputs[: sum(side.computed[: index + 1])]]
             ]
             is_plain = not difference.startswith(("differs", "has a relative"))
             size = f"at output {index}, B {difference}"

@@ -62,6 +62,12 @@ class Pairing:
         self.paired.add(ours)
         self.forget(user)
 
+    def was_given(self, ours: Step, theirs: Step) -> bool:
+        """Whether some user in B already gets the one value in place of the other."""
+        if (match := self.matches.get(theirs.base)) and match.a is ours.base:
+            return any(b is theirs for _, b in self.given)  # Only this view of it was wrong.
+        return any(a is ours.base and b.base is theirs.base for (_, b), a in self.given.items())
+
     def forget(self, step: Step) -> None:
         """Drops the value of a step of B, and the unpaired ones that were computed from it."""
 

@@ -99,8 +99,9 @@ class Values:
 
     @property
     def all_clear(self) -> str:
-        within = f"is accurate in {self.precision}" if self.precision else "agrees"
-        return f"No divergence: every paired value {within}." if self.rows else "No divergence."
+        if self.precision:
+            return f"No divergence: no op loses more accuracy than {self.precision} allows."
+        return "No divergence: every paired value agrees." if self.rows else "No divergence."
 
     def headed(self) -> Iterator[tuple[str, Divergence]]:
         """Each divergence with a heading. One mistake in a repeated block is given once."""

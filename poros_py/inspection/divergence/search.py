@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from poros_py.inspection.divergence.blame import Blamer, Fault, is_lossy
 from poros_py.inspection.divergence.causes import Comparer, joined
 from poros_py.inspection.divergence.links import Link, Search, confirms
-from poros_py.inspection.divergence.measures import error
+from poros_py.inspection.divergence.measures import error, is_dense
 from poros_py.inspection.divergence.operands import family
 from poros_py.inspection.divergence.pairing import Match, Pairing
-from poros_py.inspection.divergence.steps import Step
+from poros_py.inspection.divergence.steps import Step, narrowed
 from poros_py.inspection.divergence.weights import UNRELATED
 
 PATIENCE = 40
@@ -78,9 +78,16 @@ class FaultSearch:
         """Blames what lies behind the link, and gives B the value of A from there on."""
         pairing = self._pairing
         if link.b.name == "output":
-            self.faults += self._blamer.of_outputs(link.a, link.b)
-        elif (link.a.base, link.b) not in {(a, b) for (_, b), a in pairing.given.items()}:
-            self.faults += self._blamer.of_link(link)
+            found = self._blamer.of_outputs(link.a, link.b)
+        else:
+            found = self._blamer.of_link(link)
+        self.faults += found
+        for a, b in (each[:2] for each in found if not each.a.is_live and not each.b.is_live):
+            # A table of positions or a mask may serve every layer, and is one fault.
+            value, held = pairing.a[a], pairing.b[b]
+            if is_dense(value) and is_dense(held) and value.shape == held.shape:
+                pairing.forget(b)
+                pairing.b.values[b] = narrowed(value, b.dtype)
         if link.user is None:
             self.linked.add(link.b)
             pairing.pair(

@@ -35,7 +35,8 @@ class Weight:
         return measures.as_real(self._value).squeeze()
 
     def __str__(self) -> str:
-        return printable(" and ".join(self.names[:2]) or f"constant of shape {self.shape}")
+        buffer = self.operand.base.node.name.partition("b_model_")[2]  # If it is not persistent.
+        return printable(" and ".join(self.names[:2]) or buffer or f"of shape {self.shape}")
 
 
 def weights_of(steps: Sequence[Step], run: Run) -> list[Weight]:

@@ -122,6 +122,23 @@ class Wiring:
                 return Finding(a, b, f"the operands are swapped: B takes A's in the order {order}")
         return None
 
+    def crossed(self, a: Step, b: Step) -> list[tuple[Step, Step]] | None:
+        """The two operands crosswise, if one is swapped and the other differs besides."""
+        ours, theirs = live(a), live(b)
+        if len(ours) != 2 or a.name in _COMMUTATIVE or any(map(self.agree, ours, theirs)):
+            return None
+        pairs = list(zip(ours, reversed(theirs), strict=True))
+        return pairs if any(self.agree(*each) for each in pairs) else None
+
+    def misplaced(self, a: Step, b: Step) -> list[Finding]:
+        """A fault in the views of two values that differ already."""
+        pairing, value = self._pairing, self._pairing.a[a.base]
+        if not measures.is_dense(value) or value.shape != getattr(pairing.b[b.base], "shape", None):
+            return []
+        for view in b.view_chain():
+            value = pairing.b.compute(view, {view.operands[0]: value})
+        return [] if pairing.agree(pairing.a[a], value) else [self._layout(a, b)]
+
     def agree(self, a: Step, b: Step) -> bool:
         return self._pairing.agree(self._pairing.a[a], self._pairing.b[b])
 
