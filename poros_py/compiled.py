@@ -25,7 +25,7 @@ from poros_py.runtime.dispatch import Dispatcher
 from poros_py.runtime.engine import Engine
 from poros_py.runtime.heap import trim_heap
 from poros_py.saving.document import Saved, read_model, write_model
-from poros_py.saving.exporting import sole_plan
+from poros_py.saving.exporting import self_contained, sole_plan
 from poros_py.verification.verifier import TOLERANCES
 
 log = logging.getLogger("poros_py")
@@ -83,7 +83,10 @@ class CompiledModel(torch.nn.Module):
             raise PorosError(
                 f"export_plan writes two files; give a path, not a {type(path).__name__}"
             )
-        plan, description = sole_plan(self._captured, self._executables)
+        captured, executables = self._captured, self._executables
+        if whole := self_contained(captured, executables):
+            executables = Compilation(whole).finish(TOLERANCES).executables
+        plan, description = sole_plan(captured, executables)
         path = Path(path).expanduser()
         with _writing(path.with_name(f"{path.name}.json")) as names, _writing(path) as file:
             names.write(json.dumps(description, indent=2).encode())

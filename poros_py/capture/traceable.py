@@ -87,8 +87,8 @@ def _assign(x: torch.Tensor, key: Any, value: Any) -> None:
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     is_position = len(tensors) == 1 and not tensors[0].ndim and tensors[0].dtype not in MASK_DTYPES
     if is_position and not any(isinstance(part, list | tuple | bool) for part in parts):
-        place = x[tuple(part.item() if part is tensors[0] else part for part in parts)]
-        place[...] = value
+        plain: Any = tuple(part.item() if part is tensors[0] else part for part in parts)
+        x[plain][...] = value
     else:
         x[key] = value
 
