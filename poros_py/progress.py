@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shutil
 import sys
 import threading
@@ -36,11 +37,13 @@ def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
     """Keeps one line of stderr up to date with what `say` is told, where a person is watching."""
-    stream = sys.stderr
+    stream = given = sys.stderr
     is_notebook = type(stream).__module__.startswith("ipykernel")
     if _status.get(None) or not (is_notebook or (stream and stream.isatty())):
         yield
         return
+    if stream is sys.__stderr__:  # The descriptor itself is diverted while TensorRT loads.
+        stream = open(os.dup(2), "w", errors="replace")  # noqa: SIM115
     status, done = ["Starting"], threading.Event()
     token = _status.set(status)
     ticker = threading.Thread(target=_tick, args=(stream, status, done), daemon=True)
@@ -51,6 +54,8 @@ def shown() -> Iterator[None]:
         done.set()
         ticker.join()
         _status.reset(token)
+        if stream is not given:
+            stream.close()
 
 
 def _tick(stream: TextIO, status: list[str], done: threading.Event) -> None:

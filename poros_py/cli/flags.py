@@ -9,7 +9,7 @@ import typer
 Precision = StrEnum("Precision", ["fp32", "tf32", "fp16", "bf16"])
 Executor = StrEnum("Executor", ["auto", "gpu", "simulator"])
 
-MODEL_HELP = "A file of TorchScript, torch.export or IR text, a Paddle model, or module:name."
+MODEL_HELP = "A TorchScript, torch.export, IR or .poros file, a Paddle model, or module:name."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Inputs = Annotated[

@@ -20,7 +20,8 @@ from poros_py.network.tensor import Operand, Tensor
 from poros_py.network.weight_parts import WeightParts
 
 MAX_RANK = 8
-MIN_BOUND_ELEMENTS = 2**16
+MIN_BOUND = 2**16
+"""Elements. A smaller weight stays in the plan."""
 MAX_VOLUME = 2**31 - 1
 
 
@@ -35,10 +36,14 @@ def builder() -> Any:
 
 
 class Definition:
-    """With `checked`, TensorRT is asked about each layer, which is too slow for a large network."""
+    """A network under construction.
+
+    With `checked`, TensorRT is asked about each layer, which is too slow for a large network. With
+    `bound_from`, large true-float32 weights become inputs: a matmul's from that many elements on.
+    """
 
     def __init__(
-        self, ranges: Ranges, *, exact_float32: bool, checked: bool, binds_weights: bool = False
+        self, ranges: Ranges, *, exact_float32: bool, checked: bool, bound_from: int | None = None
     ) -> None:
         LOGGER.take_errors()
         strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
@@ -51,7 +56,7 @@ class Definition:
         """Each constant by its layer's index. TensorRT holds only pointers to them."""
         self.bound: dict[str, WeightParts] = {}
         """The weights that are inputs of the engine, by their names."""
-        self._binds_weights = binds_weights
+        self._bound_from = bound_from
         self.results: list[Tensor | None] = []
         """The dtype and shape of each result of the op being converted; None if it is unused."""
         self.node_name = "network"
@@ -94,7 +99,8 @@ class Definition:
 
     def weight(self, parts: WeightParts) -> Tensor:
         """Parts of a weight: an input that the runtime computes once, or a constant if small."""
-        if not self._binds_weights or parts.source.numel() < MIN_BOUND_ELEMENTS:
+        least = max(self._bound_from or 0, MIN_BOUND) if "high" in parts.names else MIN_BOUND
+        if self._bound_from is None or parts.source.numel() < least:
             return self.constant(parts.value(torch.device("cpu")))
         self.bound[name := f"weight{len(self.bound)}"] = parts
         raw = self.raw.add_input(name, trt_dtype(torch.float32), parts.shape)

@@ -104,7 +104,7 @@ class _Operand:
 
 
 def _unfused(product: Product) -> Product:
-    """The same matmul or convolution, kept out of FUSED_SUM_OF_CONVOLUTIONS."""
+    """The same matmul or convolution, kept out of FUSED_SUM_OF_MATMULS."""
     return lambda a, b: product(a, b).materialized()
 
 

@@ -22,7 +22,7 @@ class Bug(NamedTuple):
 
 # Wrong results
 TF32_IGNORES_FLAG = Bug("float32 matmuls and convolutions use TF32 whatever the flags say")
-FUSED_SUM_OF_CONVOLUTIONS = Bug("With dynamic shapes, a fused sum of convolutions is wrong")
+FUSED_SUM_OF_MATMULS = Bug("With dynamic shapes, a fused sum of matmuls or convolutions is wrong")
 SHARED_MATMUL_OPERAND = Bug("Matmuls that share an operand are merged, wrongly at some sizes")
 EPILOGUE_READS_WRONGLY = Bug("A convolution's fused epilogue reads its second tensor wrongly")
 FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")

@@ -115,7 +115,7 @@ class BaseTensor:
             return self.net.constant(self.value.permute(order))
         shape = [self.shape[axis] for axis in order]
         moved = [axis for axis in order if not self.shape[axis].is_always(1)]
-        if moved == sorted(moved):  # Such a transpose after attention crashes TensorRT's builder.
+        if moved == sorted(moved):  # A reshape, which avoids ONE_HEAD_ATTENTION_CRASHES.
             return self.reshape(shape)
         return self.net.add("shuffle", self, shape=shape, first_transpose=order)
 

@@ -89,7 +89,7 @@ def beyond_engines(node: Node, ranges: Ranges) -> str | None:
         return "an argument is a number that depends on a tensor's values"
     operands = [type_of(operand) for operand in computed]
     for each in [*operands, *results]:
-        if not each.symbols <= ranges.keys():
+        if not each.symbols <= ranges.keys():  # NON_ZERO_FAILS
             return "a size depends on a tensor's values"
         if each.dtype not in _COMPUTED and (each.dtype != torch.uint8 or each in results):
             return f"TensorRT does not compute in {dtype_name(each.dtype)}"
@@ -112,14 +112,14 @@ def translate(
     outputs: Sequence[Node],
     ranges: Ranges,
     exact_float32: bool,
-    binds_weights: bool = False,
+    bound_from: int | None = None,
 ) -> Network:
     """A network whose inputs are `inputs_of(nodes)`, then the sizes that it has to be handed.
 
     Each node is told which layers it became. Raises `ConversionFailed` for one that does not
     convert here, though it did on a scratch network.
     """
-    net = Network(ranges, exact_float32=exact_float32, checked=False, binds_weights=binds_weights)
+    net = Network(ranges, exact_float32=exact_float32, checked=False, bound_from=bound_from)
     values = _operands(net, nodes)
     for node in nodes:
         if node.target is operator.getitem:

@@ -13,6 +13,7 @@ from poros_py.program import EngineSpec, Plan
 from poros_py.report import EngineSummary
 from poros_py.runtime.execution_pool import ExecutionPool
 from poros_py.runtime.gpu import GpuEngine
+from poros_py.runtime.stderr import without_tensorrts_noise
 from poros_py.simulator import Simulation
 
 Observer = Callable[["Engine", Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
@@ -75,6 +76,7 @@ def _loaded(spec: EngineSpec, plan: Plan, pool: ExecutionPool, cuda_graphs: bool
         except BaseException as error:
             result.set_exception(error)
 
-    (thread := threading.Thread(target=load, daemon=True)).start()
-    thread.join()
+    with without_tensorrts_noise():
+        (thread := threading.Thread(target=load, daemon=True)).start()
+        thread.join()
     return result.result()

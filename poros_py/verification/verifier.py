@@ -28,6 +28,7 @@ from poros_py.program import explained
 from poros_py.progress import say
 from poros_py.report import Agreement
 from poros_py.runtime.executable import Executable
+from poros_py.runtime.stderr import without_tensorrts_noise
 from poros_py.verification.blame import ResultsDiffer, blame, suspects, worst_error
 from poros_py.verification.comparison import Tolerance, errors, mismatches
 from poros_py.verification.samples import describe
@@ -134,7 +135,8 @@ class Verifier:
     def _mismatch(self, executable: Executable, trial: Trial) -> str | None:
         say(f"Comparing with the source at {describe(trial.inputs)}")
         try:
-            actual = trial.actual(executable, self._states.values())
+            with without_tensorrts_noise():
+                actual = trial.actual(executable, self._states.values())
         except torch.OutOfMemoryError:
             raise
         except (PorosError, RuntimeError, IndexError) as error:

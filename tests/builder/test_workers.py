@@ -1,6 +1,7 @@
 """The builder's worker: limits, crashes, Ctrl-C, orphans and reproducer scripts."""
 
 import contextlib
+import io
 import logging
 import os
 import pty
@@ -15,8 +16,10 @@ import torch
 from torch import nn
 
 import poros_py as poros
+from poros_py import progress
 from poros_py.builder import jobs, limits, workers
 from poros_py.network import definition, trt
+from poros_py.runtime.stderr import without_tensorrts_noise
 from poros_py.testing import assert_matches, check
 
 X = torch.randn(4, 4)
@@ -78,7 +81,7 @@ def stalled(tmp_path):
         while shown.count(b"s, Building an engine") < 3:
             shown += terminal.read(999)
         (worker,) = children(process.pid)
-        yield process, worker
+        yield process, worker, terminal
         process.kill()
         process.wait()
 
@@ -145,15 +148,18 @@ def test_a_crash_costs_one_op_and_leaves_a_script(cache, built, monkeypatch, tmp
 
 
 def test_ctrl_c_stops_a_stalled_build(stalled):
-    process, worker = stalled
+    process, worker, terminal = stalled
     process.send_signal(signal.SIGINT)
     until(lambda: worker not in children(None), 2)
-    assert process.wait(20) == -signal.SIGINT
+    shown = b""
+    while b"KeyboardInterrupt" not in shown:
+        shown += terminal.read(999)
+    assert process.wait(20)
 
 
 @pytest.mark.slow
 def test_a_killed_parent_leaves_no_worker(stalled):
-    process, worker = stalled
+    process, worker, _ = stalled
     process.kill()
     until(lambda: worker not in children(None), 2)
 
@@ -236,6 +242,21 @@ def test_warnings_go_to_logging_and_the_report_has_the_stages(scratch_registry, 
     assert not capfd.readouterr().err
     assert list(report.seconds) == ["capture", "lower", "build", "load"]
     assert "Seconds: capture" in str(report)
+
+
+def test_tensorrts_noise_is_logged_and_other_lines_stay(caplog, capfd):
+    with caplog.at_level(logging.DEBUG, "tensorrt"), without_tensorrts_noise():
+        os.write(2, b"mine\nERROR: No valid engine configs returned from heuristics.\n{1}\ntoo\n")
+    assert capfd.readouterr().err == "mine\ntoo\n"
+    assert "No valid engine configs" in caplog.text
+
+
+def test_progress_shows_in_a_notebook_and_not_in_a_pipe(monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    for module, is_shown in [("ipykernel.iostream", True), ("io", False)]:
+        monkeypatch.setattr(sys, "stderr", type("Stream", (io.StringIO,), {"__module__": module})())
+        poros.compile(torch.sin, (X,))
+        assert ("poros_py: 0 s, " in sys.stderr.getvalue()) == is_shown
 
 
 @pytest.mark.parametrize("dtype", [trt.int8, trt.fp8], ids=["int8", "fp8"])

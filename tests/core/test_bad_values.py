@@ -172,9 +172,12 @@ def test_checks_raise_for_the_other_values_that_pytorch_refuses():
         return {name: OTHERS[name][0](x, value) for name, value in values.items()}
 
     valid = {name: value for name, (_, value, _, _) in OTHERS.items()}
+    if torch.__version__ < "2.12":
+        del valid["a number"]  # It cannot export an index that is a 0-d tensor.
     fast = poros.compile(model, (TABLE, valid), fallback=False, checks=True, verify=False)
     assert_close(fast(TABLE, valid), model(TABLE, valid))
-    for name, (_, _, invalid, message) in OTHERS.items():
+    for name in valid:
+        _, _, invalid, message = OTHERS[name]
         for value in invalid:
             with pytest.raises(poros.PorosError, match=f"{message}.*test_bad_values.py"):
                 fast(TABLE, valid | {name: value})

@@ -36,6 +36,10 @@ from poros_py.testing import assert_matches, check
 
 PLAIN, VECTOR = trt.MatrixOperation.NONE, trt.MatrixOperation.VECTOR
 WITH_NAN = torch.tensor([[[[1.0, math.nan], [3.0, 2.0]]]])
+MATRICES = (
+    Input(min=(2, 3, 1, 1), max=(2, 3, 6, 9), names={3: "inner"}),
+    Input(min=(3, 1, 1), max=(3, 9, 5), names={1: "inner"}),
+)
 reproduced = set()
 
 
@@ -84,44 +88,49 @@ def test_a_float32_matmul():
     assert_matches(result, a @ b, max_error=1e-5)
 
 
-@reproduces("FUSED_SUM_OF_CONVOLUTIONS")
-def test_a_sum_of_convolutions(monkeypatch):
-    monkeypatch.setattr(float32, "_unfused", lambda product: product)
-    for channels, window, groups in [(8, 3, 2), (32, 1, 2), (32, 3, 1), (16, 3, 16), (64, 3, 4)]:
-        print("candidate", channels, window, groups)
-        layer = nn.Conv2d(channels, channels, window, padding=window // 2, groups=groups)
-        check(layer, (dynamic(2, channels, 24, 32),))
+def every_rank(a, b):
+    return [left @ right for left in (a, a[0, 0], a[0, 0, 0]) for right in (b, b[0], b[0, :, 0])]
+
+
+def in_three(apart):
+    """True float32 as three matmuls, each passed through `apart`."""
+
+    def matmul(product, a, b, summed):
+        (a_high, a_low), (b_high, b_low), each = (
+            float32._split(a),
+            float32._split(b),
+            apart(product),
+        )
+        return each(a_low, b_high) + each(a_high, b_low) + each(a_high, b_high)
+
+    return matmul
+
+
+@reproduces("FUSED_SUM_OF_MATMULS")
+def test_a_sum_of_matmuls(monkeypatch):
+    monkeypatch.setattr(typed_layers, "exact_matmul", in_three(lambda product: product))
+    check(every_rank, MATRICES)
 
 
 @reproduces("SHARED_MATMUL_OPERAND")
 def test_matmuls_that_share_an_operand(monkeypatch):
-    def in_three(product, a, b, summed):
-        (a_high, a_low), (b_high, b_low) = float32._split(a), float32._split(b)
-        apart = float32._unfused(product)
-        return apart(a_low, b_high) + apart(a_high, b_low) + apart(a_high, b_high)
-
-    monkeypatch.setattr(typed_layers, "exact_matmul", in_three)
-    for rows, width, outputs in [(1, 4, 4), (3, 5, 7), (2, 16, 1), (8, 32, 32), (5, 64, 10)]:
-        print("candidate", rows, width, outputs)
-        check(
-            nn.Linear(width, outputs), (Input(min=(1, width), opt=(rows, width), max=(33, width)),)
-        )
-        check(nn.Linear(width, outputs), (torch.randn(2, rows, width),))
-        check(torch.matmul, (torch.randn(2, rows, width), torch.randn(2, width, outputs)))
+    monkeypatch.setattr(typed_layers, "exact_matmul", in_three(float32._unfused))
+    check(lambda x: x @ x.flatten(0, 1)[:1].T, (torch.randn(2, 2, 16),))
 
 
 @reproduces("EPILOGUE_READS_WRONGLY")
 def test_a_convolution_added_to_its_own_input(monkeypatch):
     monkeypatch.setattr(lowering, "BARRIERS", ())
-    stem, inner = nn.Conv2d(8, 64, 3, 2, 1), nn.Conv2d(32, 32, 3, padding=1)
+    first = nn.Conv2d(96, 96, 1, groups=96, bias=False)
+    inner, last = nn.Conv2d(96, 96, 5, padding=2), nn.Conv2d(96, 96, 1)
 
     def block(x):
-        first, second = F.silu(stem(x)).chunk(2, 1)
-        return torch.cat([first, second, F.silu(inner(second)) + second], 1)
+        return last((y := first(x).sigmoid()) + inner(y).sigmoid()).sigmoid()
 
-    for precision in ("fp16", "tf32"):
-        print("candidate", precision)
-        check(block, (dynamic(2, 8, 24, 32),), precision=precision)
+    shapes = Input(min=(1, 96, 12, 4), opt=(6, 96, 12, 8), max=(8, 96, 12, 16))
+    compiled = poros.compile(block, (shapes,), precision="fp16", verify=False)
+    x = torch.randn(1, 96, 12, 4)
+    assert_matches(compiled(x), block(x).detach(), max_error=3e-2)
 
 
 @reproduces("FP16_CONV3D_LOSES_A_DIGIT")
@@ -197,17 +206,14 @@ def test_non_zero():
 
 
 @reproduces("VECTOR_MATMUL_FAILS", needs_gpu=False)
-def test_matmuls_of_one_vector(scratch_registry):
-    @poros.converter(torch.ops.aten.linear.default)
+def test_matmuls_of_one_vector(monkeypatch):
     def linear(net, x, weight, bias):
         product = net.matmul(x.with_rank(2), weight.with_rank(2), transpose_b=True)
         return product.reshape([*x.shape[:-1], *weight.shape[:-1]])
 
-    for precision, width in itertools.product((None, "tf32"), (4,)):
-        for ranks in itertools.permutations([(), (3,), (2, 3), (2, 2, 3)], 2):
-            print("candidate", precision, width, ranks)
-            inputs = [torch.randn(*leading, width) for leading in [(), *ranks]]
-            check(lambda v, a, b: (F.linear(a, v), F.linear(b, v)), inputs, precision=precision)
+    monkeypatch.setattr("poros_py.converters.matmul.linear", linear)
+    monkeypatch.setattr(typed_layers, "exact_matmul", in_three(lambda product: product))
+    check(every_rank, MATRICES)
 
 
 @reproduces("ONE_HEAD_ATTENTION_CRASHES", needs_gpu=False)
@@ -289,10 +295,9 @@ def test_two_wide_pointwise_convolutions(monkeypatch):
 def test_loading_an_engine_again_and_again():
     model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.SiLU()).half(), torch.randn(1, 8, 9, 9).half()
     held = []
-    for _ in range(12):
+    for _ in range(16):
         poros.compile(model, (x,), cache=False, verify=False)
         held.append(resident_megabytes())
-    print(held)
     assert held[-1] - held[3] < 2
 
 
@@ -306,7 +311,6 @@ def test_changing_a_contexts_shape_again_and_again(monkeypatch):
         for x in inputs * calls:
             compiled(x)
         held.append(resident_megabytes())
-    print(held)
     assert held[1] - held[0] < 5
 
 

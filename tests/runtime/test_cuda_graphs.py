@@ -39,7 +39,7 @@ def fixed(model):
 
 
 @pytest.fixture(scope="module")
-def dynamic_input(model):
+def dynamic(model):
     return poros.compile(model, (poros.Input(min=(1, 32), opt=(3, 32), max=(64, 32)),))
 
 
@@ -92,7 +92,7 @@ def test_a_capture_with_no_call_before_it_is_refused(dynamic):
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         x += 1
         with pytest.raises(poros.PorosError, match="call it once at these shapes"):
-            dynamic_input(x)
+            dynamic(x)
 
 
 def test_the_engines_of_a_model_share_their_memory(model, opaque):

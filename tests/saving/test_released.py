@@ -41,7 +41,8 @@ def test_a_version_1_file_keeps_its_overrides_and_its_plans(name, tmp_path, buil
         assert not report.rewrites  # Tuning turned off the two that apply.
         assert bool(report.kept_in_float32) == (name == "repaired")
         assert len(report.fallbacks) == len(options.get("torch_ops", ()))
-    assert not built or not poros.network.trt.__version__.startswith("1.6.1.")
+    # A true-float32 matmul is other layers by now.
+    assert name == "repaired" or not built or not poros.network.trt.__version__.startswith("1.6.1.")
 
 
 def test_a_version_1_file_from_a_gpu_with_variants_and_state(tmp_path):
