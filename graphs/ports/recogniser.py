@@ -234,7 +234,7 @@ MISTAKES = {
         "scale",
         "encoders.1.attention",
         "scaled_dot_product_attention",
-        "0.0912",
+        "0.258199 in A and 0.0912871 in B",
     ),
     "head count": Planted(
         assign("encoders.0.attention.heads", 4), "reshape", "encoders.0.attention", "", "layout"

@@ -38,6 +38,7 @@ from poros_py.verification.trial import Trial
 from poros_py.verification.verifier import TOLERANCES, coarsest_precision
 
 DEFAULT_PRECISION = "tf32"
+_OBSERVED = ("inputs afterwards", "operands of NMS")
 
 
 class Built(NamedTuple):
@@ -111,9 +112,11 @@ class Subject:
         )
 
     def results(self) -> list[Any]:
+        """The leaves of the source's result, without what else the trial observes."""
         seen = self.trial.expected
-        writes = isinstance(seen, dict) and "inputs afterwards" in seen
-        return list(pytree.tree_leaves(seen["result"] if writes else seen))
+        while isinstance(seen, dict) and not seen.keys().isdisjoint(_OBSERVED):
+            seen = seen["result"]
+        return list(pytree.tree_leaves(seen))
 
     def second_results(self) -> list[Any]:
         """The results of a second call on the same inputs, which a model's state may change."""

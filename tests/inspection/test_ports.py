@@ -42,7 +42,7 @@ def recogniser():
     source = load_source(recording.model)
     copied = poros.copy_weights(source, port)
     assert copied.unset == copied.unused == []
-    return recording, source, port, (ocr.text_images("rec", (1, 3, 48, 160)),)
+    return recording, source, port, (recording.runs[1].inputs[0][..., :160],)
 
 
 @pytest.mark.slow

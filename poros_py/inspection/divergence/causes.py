@@ -60,6 +60,10 @@ class Comparer:
             if not any(odd) or family(a) not in _ARITHMETIC
             for text in self._attributes(a, b)
         ]
+        if any(odd) and sorted(kinds[0]) == sorted(kinds[1]):  # The same ops in another order.
+            twins = list(zip(sorted(ours, key=family), sorted(theirs, key=family), strict=True))
+            found = [Finding(a, b, text) for a, b in twins for text in self._attributes(a, b)]
+            odd = [[], []] if found else odd
         in_a, in_b = {b: a for a, b in twins}, dict(twins)
         for x, y, text in self._weights.differences(ours, theirs):
             a = x.user if x else in_a.get(y.user if y else theirs[-1], ours[-1])
@@ -69,8 +73,8 @@ class Comparer:
             else:
                 found.append(Finding(a, b, text))
         if any(odd):
-            a = found[0].a if found else main_op(odd[0], self._a) or twins[0][0]
-            b = found[0].b if found else main_op(odd[1], self._b) or twins[0][1]
+            a = found[0].a if found else main_op(odd[0], self._a) or ours[0]
+            b = found[0].b if found else main_op(odd[1], self._b) or theirs[0]
             if epsilons := self.epsilons(ours, theirs):
                 found += [] if any("eps" in each.cause for each in found) else [epsilons]
             elif not found:

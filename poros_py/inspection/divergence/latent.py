@@ -7,6 +7,7 @@ import torch
 
 from poros_py.inspection.divergence import measures
 from poros_py.inspection.divergence.causes import Comparer
+from poros_py.inspection.divergence.operands import family
 from poros_py.inspection.divergence.pairing import Pairing
 from poros_py.inspection.divergence.sites import place_of
 from poros_py.inspection.divergence.steps import Run, Step
@@ -44,7 +45,10 @@ def latent_differences(pairing: Pairing) -> Iterator[str]:
 def _is_unary(steps: Sequence[Step]) -> bool:
     """Whether they make a pointwise function of one tensor."""
     operands = {x for step in steps for x in step.live_operands}.difference(steps)
-    is_pointwise = all(torch.Tag.pointwise in getattr(step.op, "tags", ()) for step in steps)
+    is_pointwise = all(
+        family(step) == "clamp" or torch.Tag.pointwise in getattr(step.op, "tags", ())
+        for step in steps
+    )
     return is_pointwise and len(operands) == 1
 
 

@@ -173,7 +173,7 @@ def _rows(
 
 
 def names(steps: Sequence[Step]) -> str:
-    listed = [printable(step.name) for step in steps]
+    listed = [printable(x.maker.name if x.name == "getitem" else x.name) for x in steps]
     if len(listed) > _MAX_NAMED + 1:
         listed[_MAX_NAMED:] = [f"and {len(listed) - _MAX_NAMED} more"]
     return ", ".join(listed)

@@ -68,7 +68,12 @@ class Wiring:
         return f"part {step.args[1]} of {text}" if step.name == "getitem" else text
 
     def _layout(self, a: Step, b: Step) -> Finding:
-        chains = a.view_chain(), b.view_chain()
+        # A part of a fused value, such as the queries, got its shape before it was taken.
+        chains = [
+            x.view_chain()
+            or (x.maker.operands[0].view_chain() if x.maker.name in SELECTING else [])
+            for x in (a, b)
+        ]
         x, y = (
             chain[-1] if chain else step.maker for chain, step in zip(chains, (a, b), strict=True)
         )
