@@ -58,7 +58,10 @@ def feeds(program):
 def ranges(recording):
     """Inputs that cover both runs."""
     pairs = zip(recording.runs[0].inputs, recording.runs[-1].inputs, strict=True)
-    return tuple(poros.Input(min=a.shape, opt=a.shape, max=b.shape, example=a) for a, b in pairs)
+    return tuple(
+        poros.Input(min=a.shape, opt=a.shape, max=b.shape, example=a, names={0: "batch"})
+        for a, b in pairs
+    )
 
 
 def record_model(name, folder):

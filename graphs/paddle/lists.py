@@ -1,9 +1,13 @@
 """Python loops as Paddle saves them: tensor arrays, and variables that a loop sets first."""
 
+from dataclasses import replace
+
 from graphs.paddle.samples import Catalogue, dynamic_input, normal, weight
-from poros_py.testing.paddle import PaddleCase
+from poros_py.testing.paddle import PaddleCase, record
 
 CASES = Catalogue("lists")
+# Paddle 3.3.1 can crash on a list after a loop, in a process that has built many other programs.
+_RECORDER = "graphs.paddle.lists"
 ROWS = dynamic_input((2, 3, 5), 4)
 
 
@@ -23,13 +27,16 @@ def collected(paddle, x):
     w, steps = weight(paddle, 4, 4), []
     for i in range(paddle.shape(x)[0]):
         steps.append(paddle.tanh(x[i] @ w))
+    stacked = paddle.stack(steps)
+    across = paddle.stack(steps, 1)
+    rest = paddle.stack(steps[1:])
     return {
-        "stacked": paddle.stack(steps),
-        "stacked last": paddle.stack(steps, 1),
+        "stacked": stacked,
+        "stacked last": across,
         "joined": paddle.concat(steps),
         "first": steps[0],
         "last": steps[-1],
-        "the rest": paddle.stack(steps[1:]),
+        "the rest": rest,
     }
 
 
@@ -123,6 +130,14 @@ def decoder(paddle, x):
     return paddle.nn.functional.softmax(paddle.stack(scores, 1))
 
 
+def asserting(paddle, x):
+    """Saving drops an assert that is in no loop or branch."""
+    if x.max() < 100:
+        assert x.sum() > 0
+        x = x * 2
+    return x
+
+
 # Paddle converts a function from its source, decorators included, so these have none.
 for _function, _input in {
     collected: ROWS,
@@ -134,19 +149,14 @@ for _function, _input in {
     first_set_in_a_loop: ROWS,
     first_set_in_nested_loops: ROWS,
     decoder: dynamic_input((1, 2, 3), 5),
+    asserting: normal(3).abs(),
 }.items():
     # Paddle 3.3.1 saves a program that joins a list of unequal tensors, and cannot run it.
     _eager = _function if _function in (ragged, one_image_at_a_time) else None
     _name = f"lists-{_function.__name__}"
-    CASES.append(PaddleCase(_name, converted(_function), (_input,), eager=_eager))
+    CASES.append(PaddleCase(_name, converted(_function), (_input,), False, _eager, _RECORDER))
+ASSERTING = CASES[-1]
 
-
-def asserting(paddle, x):
-    """Saving drops an assert that is in no loop or branch."""
-    if x.max() < 100:
-        assert x.sum() > 0
-        x = x * 2
-    return x
-
-
-ASSERTING = CASES.add("asserting", converted(asserting), normal(3).abs())
+if __name__ == "__main__":
+    for _case in CASES:
+        record(replace(_case, recorder=None))

@@ -9,6 +9,8 @@ import functools
 import importlib
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -46,6 +48,8 @@ class PaddleCase:
     """Whether to build it as Paddle 2 did. The recording then holds its translation."""
     eager: Callable[..., Any] | None = None
     """Like `build`, but run eagerly: the oracle for a program that Paddle saves and cannot run."""
+    recorder: str | None = None
+    """A module that records this case with its others, when it is run in a process of its own."""
 
 
 class Run(NamedTuple):
@@ -104,8 +108,10 @@ def recorded(name: str, write: Callable[[Any, Path], None]) -> Path:
             paddle.set_device("cpu")
             write(paddle, Path(draft))
             folder.mkdir(exist_ok=True)
-            for file in Path(draft).iterdir():
-                file.replace(folder / file.name)
+            for file in [each for each in Path(draft).rglob("*") if each.is_file()]:
+                target = folder / file.relative_to(draft)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
         _written.add(folder)
     return folder
 
@@ -119,6 +125,8 @@ def _scratch() -> str:
 
 def record(case: PaddleCase) -> Recording:
     """Saves the case's program with random weights, and has Paddle run the saved files."""
+    if module := case.recorder:
+        return load_recording(recorded(module, lambda _, to: _record_apart(module, to)) / case.name)
 
     def write(paddle: Any, folder: Path) -> None:
         model = folder / ("legacy.pdmodel" if case.is_legacy else _MODEL)
@@ -132,6 +140,11 @@ def record(case: PaddleCase) -> Recording:
             convert(model, folder / _MODEL)
 
     return load_recording(recorded(case.name, write))
+
+
+def _record_apart(module: str, folder: Path) -> None:
+    environment = os.environ | {RECORD: str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-m", module], env=environment, check=True)
 
 
 def load_recording(folder: Path) -> Recording:
@@ -174,9 +187,9 @@ def _static(paddle: Any, model: Path) -> Iterator[Any]:
             stack.enter_context(paddle.pir_utils.OldIrGuard())
         paddle.enable_static()
         stack.callback(paddle.disable_static)
-        # Paddle notes writes in place under the program's address, and crashes if that is reused.
+        # Paddle notes writes in place under the program's address, which a later one may get.
         recorder = importlib.import_module("paddle.jit.dy2static.parameter_recorder")
-        stack.callback(recorder._global_inplace_map.params_dict.clear)
+        stack.callback(lambda: recorder._global_inplace_map.params_dict.clear())
         stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
         stack.enter_context(paddle.utils.unique_name.guard())
         yield paddle.static.Executor(paddle.CPUPlace())

@@ -34,6 +34,9 @@ def test_exported_model(name, tmp_path, record_property):
     report = compiled.report
     assert not [each for each in report.fallbacks if "diverge" in each.reason]
     if ops.isdisjoint(SIZED_BY_DATA):
-        assert (len(report.engines), report.fallbacks) == (1, [])
-    with_convolutions = [each for each in report.engines if any("conv" in op for op in each.ops)]
-    assert len(with_convolutions) == 1
+        assert report.fallbacks == []
+    for executable in compiled._executables:  # One for each graph variant.
+        engines = [engine.summary() for engine in executable.engines]
+        if "while" not in ops:
+            assert len(engines) == 1
+        assert sum(any("conv" in op for op in each.ops) for each in engines) == 1
