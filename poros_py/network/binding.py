@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 import threading
 from typing import Any
 
@@ -75,7 +76,9 @@ def log_warning(message: str) -> None:
 
 
 def one_line(errors: list[str]) -> str:
-    return " ".join(" ".join(errors[:2]).split())[:600]
+    """The first errors. A builder that sees no GPU also says so, which is never the cause."""
+    causes = [each for each in errors if not re.search(r"cudaError (35|100):", each)] or errors
+    return " ".join(" ".join(causes[:2]).split())[:600]
 
 
 tensorrt_log = logging.getLogger("tensorrt")

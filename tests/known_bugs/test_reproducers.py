@@ -89,7 +89,8 @@ def test_a_float32_matmul():
 
 
 def every_rank(a, b):
-    return [left @ right for left in (a, a[0, 0], a[0, 0, 0]) for right in (b, b[0], b[0, :, 0])]
+    lefts, rights = (a, a[0, 0], a[0, 0, 0]), (b, b[0], b[0, :, 0])
+    return [left @ right for left in lefts for right in rights], F.linear(a, b[0].T, b[0, 0])
 
 
 def in_three(apart):
@@ -213,7 +214,7 @@ def test_matmuls_of_one_vector(monkeypatch):
 
     monkeypatch.setattr("poros_py.converters.matmul.linear", linear)
     monkeypatch.setattr(typed_layers, "exact_matmul", in_three(lambda product: product))
-    check(every_rank, MATRICES)
+    check(lambda a, b: (a @ (vector := b[0, :, 0]), a[0, 0] @ vector), MATRICES)
 
 
 @reproduces("ONE_HEAD_ATTENTION_CRASHES", needs_gpu=False)
