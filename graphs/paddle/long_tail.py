@@ -22,6 +22,9 @@ def several_indices(paddle, x, rows, columns):
     filled = paddle.static.setitem(paddle.empty(paddle.shape(x)), ..., x)
     best = x.argmax(1, keepdim=True)
     return {
+        "empty_like": paddle.static.setitem(
+            paddle._C_ops.empty_like(x, x.dtype, paddle.CPUPlace()), ..., x
+        ),
         "apart": x[rows, :, columns],
         "side by side": x[1:, rows, columns],
         "set": paddle.static.setitem(filled, (rows, slice(None), columns), 7.0),

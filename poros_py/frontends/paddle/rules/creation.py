@@ -39,7 +39,7 @@ def pick(parts: Value, *, index: int) -> Value:
     return unpack(parts)[index]
 
 
-@paddle_rule("assign", "assign_out_", "share_data", "assign_array")
+@paddle_rule("assign", "assign_out_", "share_data")
 def assign(x: Value, overwritten: Value = None) -> Value:
     # No rule writes into a tensor, so a copy can be the value itself.
     return x
