@@ -72,7 +72,7 @@ def _at_fault(levels: Levels, source: Set[int]) -> dict[str, Set[int]]:
 
 
 def _kinds(levels: Levels) -> dict[str, list[str]]:
-    """Frameworks name ops differently, so an op is known by the main layer that it becomes."""
+    """Each op's kind: the main layer that it becomes, since frameworks name ops differently."""
     kinds = {"layers": [op.name for op in levels["layers"]]}
     for level, below in (("aten", "layers"), ("source", "aten")):
         main: dict[int | None, str] = {}
@@ -84,14 +84,14 @@ def _kinds(levels: Levels) -> dict[str, list[str]]:
 
 
 def _base_name(name: str) -> str:
-    """`pd_op.batch_norm_`, `aten::batch_norm` and `aten.batch_norm.default` have the same."""
+    """The name that `pd_op.relu_`, `aten::relu` and `aten.relu.default` share."""
     return re.split(r"::|\.", name)[:2][-1].strip("_")
 
 
 def _pairs(
     ours: range, theirs: range, passes: Sequence[Sequence[Sequence[Hashable]]]
 ) -> Iterator[Pair]:
-    """Each pass gives both sides' keys, and matches what the one before left over."""
+    """Pairs positions by the keys of each pass in turn, among those that are still left."""
     if not passes or not ours or not theirs:
         yield from itertools.zip_longest(ours, theirs)
         return

@@ -106,7 +106,7 @@ def layer_name(layer: Layer) -> str:
 
 
 def parameters_of(layer: Layer, fixed: Mapping[str, str]) -> Parameters:
-    """`fixed` describes the tensors that are constants or sizes, which count as parameters."""
+    """A layer's parameters, with its inputs that `fixed` describes: constants and sizes."""
     values = {**layer.parameters, **layer.weights}
     defaults = [
         name

@@ -11,7 +11,7 @@ _TOP = GAP
 
 
 def draw(ops: Sequence[Op], ranks: Sequence[int], rows: Sequence[str], kinds: Sequence[str]) -> str:
-    """Each box links to the element that `rows` names, and has the CSS class that `kinds` gives."""
+    """The graph as SVG. Each box links to its id in `rows`, and has its class in `kinds`."""
     layout = lay_out([op.operands for op in ops], ranks)
     reach = [x + side * BOX_WIDTH / 2 for x, _ in layout.boxes for side in (-1, 1)]
     reach += [end[0] for _, end, _ in layout.edges]

@@ -16,7 +16,7 @@ _LOWEST = 1e-10
 
 
 def plot(values: Values) -> str:
-    """Each point links to its row of the table of values."""
+    """The plot, in which each point links to its row of the table of values."""
     errors = [e for row in values.rows for e in (row.error, row.accumulated) if e]
     errors = [max(each, _LOWEST) for each in (*errors, values.tolerance)]
     low, high = math.floor(math.log10(min(errors))) - 1, math.ceil(math.log10(max(errors)))
@@ -62,7 +62,7 @@ def plot(values: Values) -> str:
 def _points(
     rows: list[ValueRow], x_of: Callable[[int], float], y_of: Callable[[float | None], float]
 ) -> Iterator[str]:
-    """Those that differ come last, and so on top."""
+    """A circle for each row. Those that differ come last, and so on top."""
     for n, row in sorted(zip(itertools.count(), rows), key=lambda x: x[1].status == "differs"):
         own, accumulated = row.errors()
         tip = f"A: {row.a}\nB: {row.b}\n{row.location}\nOwn {own}, accumulated {accumulated}"

@@ -29,7 +29,7 @@ _SIZES = "computed from sizes"
 def read_levels(
     captured: Graph, executable: Executable, signature: Signature, attributes: SourceAttributes
 ) -> tuple[dict[str, list[Op]], dict[int, int]]:
-    """Also gives the position of the source op of each captured node, by its key."""
+    """The ops of each level, and the position of each captured node's source op by its key."""
     lowered = executable.program.graph
     source, by_key = _source_ops(captured, lowered, signature, attributes)
     aten, by_node = _aten_ops(lowered, by_key, signature)
@@ -176,7 +176,7 @@ class _Network:
 def _layers(
     executable: Executable, aten: Sequence[Op], by_node: dict[Node, int], signature: Signature
 ) -> list[Op]:
-    """What runs outside the engines is listed too, so that the graph holds together."""
+    """The layers, with the ops that run outside the engines so that the graph holds together."""
     level = _Level(executable.program.graph, signature)
     layers: dict[Node, list[tuple[_Network, Layer]]] = defaultdict(list)
     for node, network, layer in _networks(

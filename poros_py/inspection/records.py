@@ -147,7 +147,7 @@ class _Deferred(Generic[T]):
 
 @dataclass(frozen=True)
 class Comparison:
-    """`a`, `b` and `rows` take engines to be built, which is put off until one of them is read."""
+    """Two models compared. The engines behind `a`, `b` and `rows` are built when one is read."""
 
     a: _Deferred[Lowering] = _Deferred()
     b: _Deferred[Lowering] = _Deferred()

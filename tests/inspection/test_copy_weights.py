@@ -1,5 +1,7 @@
 import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -36,6 +38,21 @@ def test_square_weights_are_transposed_and_three_projections_joined(encoder):
     assert len(copied.copied["self_attn.in_proj_weight"]) == 3 and len(copied.transposed) == 4
     assert str(copied) == "Copied 12 weights, 4 transposed."
     assert poros.diff(encoder.model, port, (TOKENS,)).first_divergence is None
+
+
+@pytest.mark.slow
+def test_a_saved_model_is_ported_without_paddle(encoder):
+    script = """if True:
+        import sys
+        sys.modules["paddle"] = None
+        import torch, poros_py
+        port = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True, layer_norm_eps=1e-6)
+        poros_py.copy_weights(sys.argv[1], port.eval())
+        print(poros_py.diff(sys.argv[1], port, (torch.randn(2, 5, 8),)).first_divergence)
+    """
+    command = [sys.executable, "-c", script, encoder.model]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "in norm1" in printed and "eps is 1e-05 in A and 1e-06 in B" in printed
 
 
 class Shuffled(nn.Module):

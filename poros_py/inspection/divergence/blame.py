@@ -47,7 +47,7 @@ class Blamer:
         self._wiring = Wiring(pairing, self._comparer)
 
     def of_link(self, link: Link) -> list[Fault]:
-        """To be called before B is given the link's value."""
+        """The faults behind a link, found before B is given its value."""
         theirs = self._pairing.b[link.b]
         if theirs is None:  # The op has a size built in that an earlier fault had changed.
             return []
@@ -168,7 +168,7 @@ class Blamer:
     def _first_twins(
         self, ours: Sequence[Step], theirs: Sequence[Step], values: tuple[Any, Any]
     ) -> list[Fault] | None:
-        """Where the same ops and weights give other values, their operands must be at fault."""
+        """The faults in the operands of the first ops, where ops and weights are all alike."""
         for a, b in itertools.product(ours[:3], theirs[:3]):
             for x, y in self._wiring.operands(a, b) or ():
                 is_paired = {x.base, y.base} <= self._pairing.paired
@@ -179,7 +179,7 @@ class Blamer:
     def _one_sided(
         self, a: Step, b: Step, users: tuple[Step, Step], values: tuple[Any, Any]
     ) -> Fault:
-        """The side without the ops is shown by what it has just before them."""
+        """The fault of ops that one side lacks. That side is shown by its op before them."""
         ours, theirs = self._works(a, b)
         x, y = (
             user if step.base.name == "input" else step.maker

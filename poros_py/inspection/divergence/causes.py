@@ -41,7 +41,7 @@ class Comparer:
         self._weights = WeightComparer(pairing)
 
     def findings(self, ours: Sequence[Step], theirs: Sequence[Step]) -> list[Finding]:
-        """Neither stretch may be empty."""
+        """What differs between the stretches, of which neither may be empty."""
         kinds = list(map(family, ours)), list(map(family, theirs))
         opcodes = difflib.SequenceMatcher(None, *kinds, False).get_opcodes()
         twins = [
@@ -88,7 +88,7 @@ class Comparer:
         return found
 
     def _of_constants(self, x: Weight, y: Weight, plain: Finding) -> list[Finding]:
-        """For a mask or a table of positions, the fault is in the ops that compute it."""
+        """What differs in the ops that compute two constants, such as masks or positions."""
         chains = [
             [x for x in ancestors([each.operand], lambda x: x.operands) if _computes(x)]
             for each in (x, y)

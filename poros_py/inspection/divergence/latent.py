@@ -18,7 +18,7 @@ _NOTICEABLE = 1e-4
 
 
 def latent_differences(pairing: Pairing) -> Iterator[str]:
-    """These are no divergences, since the model may never give the ops such values."""
+    """A note for each. They are no divergences, as the model may never make such values."""
     comparer, tried = Comparer(pairing), set()
     for step, match in pairing.matches.items():
         ours, theirs = pairing.work(match.a, True), pairing.work(step, True)

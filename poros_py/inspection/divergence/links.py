@@ -149,10 +149,7 @@ class Search:
         value, given = pairing.b[theirs.step], pairing.a[ours.step]
         if not is_dense(given):
             return
-        if (
-            is_dense(value)
-            and len({(x.is_floating_point(), x.dtype == torch.bool) for x in (value, given)}) > 1
-        ):
+        if is_dense(value) and _kind(value) != _kind(given):
             return
         if theirs.shape is None or _count(ours) != _count(theirs):
             if theirs.shape is None or len(theirs.shape) == given.ndim:
@@ -193,6 +190,10 @@ class Search:
             if step is not link.b and step in pairing.missed
             if match.a in self._behind and match.a.index > link.a.base.index
         )
+
+
+def _kind(value: torch.Tensor) -> tuple[bool, ...]:
+    return value.is_floating_point(), value.is_complex(), value.dtype == torch.bool
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

@@ -51,7 +51,7 @@ class Compared(NamedTuple):
 
 
 def compare_models(a: Side, b: Side, differences: Sequence[str | None]) -> Compared:
-    """`differences` says how each output of the source models differs, if it does."""
+    """Finds the divergences. `differences` says how each of the sources' outputs differs."""
     pairing, own = Pairing(a.trace, b.trace), Run(is_wide=False)
     for step in b.trace.live:
         own[step]
@@ -91,7 +91,7 @@ def divergence_of(fault: Fault, a: Side, b: Side) -> Divergence:
 
 
 def of_outputs(a: Side, b: Side, differences: Sequence[str | None], cause: str) -> list[Divergence]:
-    """For outputs that differ though no op is found to."""
+    """A divergence at each output that differs, for when no op is found to."""
     found = []
     for index, difference in enumerate(differences):
         if difference:

@@ -47,7 +47,7 @@ def family(step: Step) -> str:
 
 
 def adds_a_bias(step: Step) -> bool:
-    """Paddle has an op for what is an argument in PyTorch."""
+    """Whether it adds the bias of the op before, which in PyTorch is that op's argument."""
     live = step.live_operands
     is_sum = step.name == "add" and len(live) == 1 and bool(step.weight_names)
     return is_sum and family(live[0].base) in ("conv", "conv_transpose", "matmul")

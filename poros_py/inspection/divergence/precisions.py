@@ -63,7 +63,7 @@ class _Measured(NamedTuple):
 
 
 class PrecisionView:
-    """`a` is the captured graph, and `b` the lowered one."""
+    """The captured graph `a` against its lowered graph `b`."""
 
     def __init__(self, a: Side, b: Side, precision: str, tolerance: Tolerance) -> None:
         self._a, self._b = a, b
@@ -78,7 +78,7 @@ class PrecisionView:
             )
 
     def compared(self, differences: Sequence[str | None]) -> Compared:
-        """`differences` says how each of `results` differs from the source's, if it does."""
+        """The findings. `differences` says how each of `results` differs from the source's."""
         faults = {
             each.theirs: self._fault(each, each.value, why)
             for each in self._measured
@@ -175,7 +175,7 @@ def _dtype_of(step: Step) -> str:
 
 
 def _error(actual: Any, expected: Any) -> float:
-    """Near ties change a few integers, so those count by their share."""
+    """The relative error; for integers, which near ties change, the share that differ."""
     if measures.is_dense(expected) and measures.is_dense(actual) and expected.numel():
         is_whole = not expected.is_floating_point() and not expected.is_complex()
         if is_whole and actual.shape == expected.shape:

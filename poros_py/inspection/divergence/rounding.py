@@ -9,7 +9,7 @@ from poros_py.inspection.divergence.measures import as_real, is_dense
 
 
 def why_rounding_hurts(exact: Any, rounded: Any, dtype: torch.dtype | None) -> str:
-    """`rounded` is what the op gave in `dtype`."""
+    """Why an op gave `rounded` in `dtype`, and not `exact`."""
     if is_dense(exact) and is_dense(rounded) and dtype is not None and exact.numel():
         if not dtype.is_floating_point:
             return "rounding its operands changes the outcome of near ties"

@@ -107,7 +107,7 @@ class FaultSearch:
         return []
 
     def _merged(self, faults: Sequence[Fault]) -> list[Fault]:
-        """Without repeats. An op that is missing here and extra just beside is one fault."""
+        """The faults without repeats. An op that is missing here and extra just beside is one."""
         merged: list[Fault] = []
         for fault in faults:
             if any(_repeats(fault, each) for each in merged):

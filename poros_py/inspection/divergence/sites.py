@@ -30,7 +30,7 @@ _BOOKKEEPING = frozenset({
 
 
 def source_attributes(source: Source) -> SourceAttributes:
-    """Only Paddle's ops have any that their ATen ops do not show."""
+    """The attributes of a Paddle model's ops, which their ATen ops may not show."""
     if not isinstance(source.traceable, PaddleModule):
         return {}
     return {
@@ -89,7 +89,7 @@ def _layer_of(step: Step) -> str:
 
 
 def gap_between(ours: Any, theirs: Any) -> tuple[str, float | None]:
-    """In words, and as a relative L2 error."""
+    """How far apart two values are, in words and as a relative L2 error."""
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple) and ours and theirs:
         return gap_between(ours[0], theirs[0])
     if not measures.is_dense(ours) or not measures.is_dense(theirs):

@@ -40,7 +40,7 @@ class Weight:
 
 
 def weights_of(steps: Sequence[Step], run: Run) -> list[Weight]:
-    """Each once. A lone number without a name is an attribute, and not among them."""
+    """The ops' weights, each once. A lone number without a name is an attribute instead."""
     found = {use.operand: use for step in reversed(steps) for use in reversed([*uses(step)])}
     return [
         Weight(use, run)
@@ -58,7 +58,7 @@ class WeightComparer:
     def differences(
         self, ours: Sequence[Step], theirs: Sequence[Step]
     ) -> Iterator[tuple[Weight | None, Weight | None, str]]:
-        """Each with the weight of either side that it is about."""
+        """Each difference, after the weight of either side that it is about."""
         all_a, all_b = weights_of(ours, self._pairing.a), weights_of(theirs, self._pairing.b)
         left_a, left_b = list(all_a), list(all_b)
         for is_partner in (self._is_same, _fits_in_role, _fits, _is_part):
@@ -176,7 +176,7 @@ def _fits(a: Weight, b: Weight) -> bool:
 
 
 def _is_part(a: Weight, b: Weight) -> bool:
-    """As a query's projection is of a fused one; or they are of one kind and differ in size."""
+    """Whether one may be a part of the other, as a query's projection is of a fused one."""
     return bool(a.names and b.names) and _same_role(a, b)
 
 

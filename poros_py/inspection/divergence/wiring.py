@@ -32,7 +32,7 @@ class Wiring:
         return []
 
     def traced_back(self, a: Step, b: Step, depth: int) -> Finding | None:
-        """For two values that are each paired, though not with one another or not in order."""
+        """Where two values part that are paired, though not with each other or not in order."""
         pairing, x, y = self._pairing, a.base, b.base
         is_reordered = self.hold_the_same(a, b)
         chains = a.view_chain(), b.view_chain()

@@ -38,7 +38,7 @@ def pair_by_name(
 
 
 def _oriented(name: str, value: torch.Tensor, target: Slot, parts: int) -> Slot:
-    """Paddle's matrices are [in, out], but for those of its recurrent layers."""
+    """The weight as a slot. Paddle's matrices are [in, out], but in its recurrent layers."""
     is_usual = value.ndim == 2 and target.role == "kernel" and not _RECURRENT.search(name)
     usual, other = (Slot(name, target.role, value, each) for each in (is_usual, not is_usual))
     fits_only_turned = value.ndim == 2 and parts == 1 and usual.shape != target.shape

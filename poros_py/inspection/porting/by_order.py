@@ -101,8 +101,11 @@ def _add_up(ours: Sequence[Slot], theirs: Sequence[Slot]) -> bool:
 
 
 def _pair_small(ours: Sequence[Slot], theirs: Sequence[Slot]) -> Iterator[Transfer]:
-    """A norm that is written out has a plain scale and bias. So may a convolution that has a norm
-    folded in, so those stand for a norm's only if nothing is then left over."""
+    """Pairs the weights between two kernels by role and shape.
+
+    A norm that is written out has a plain scale and bias. So may a convolution that has a norm
+    folded in, so those stand for a norm's only if nothing is then left over.
+    """
     loose = [Counter((_AKIN.get(x.role, x.role), x.shape) for x in side) for side in (ours, theirs)]
     akin = _AKIN if loose[0] == loose[1] else {}
     for role in dict.fromkeys(akin.get(each.role, each.role) for each in ours):

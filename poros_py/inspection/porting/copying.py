@@ -91,7 +91,7 @@ def copy_weights(
 
 
 def _weights_of(port: Any) -> dict[str, torch.Tensor]:
-    """Tied weights appear once, under their first name."""
+    """The port's weights by name. Tied ones appear once."""
     if isinstance(port, str | os.PathLike) or is_layer(port):
         raise PorosError(
             "the port is a path or a Paddle layer; give the Paddle model first, and then the "
@@ -116,7 +116,7 @@ def _state_dict_of(source: Any) -> dict[str, torch.Tensor] | None:
 
 
 def _any_inputs(source: Source) -> tuple[Input, ...]:
-    """Only the order of the ops matters, so a size that the model leaves open may be any."""
+    """Inputs of the declared shapes. Only the order of ops matters, so open sizes are any."""
     if source.inputs is None or any(each.shape is None for each in source.inputs):
         raise PorosError(f"{source.name} does not say what it takes; give example inputs")
     shapes = [
@@ -130,7 +130,7 @@ def _any_inputs(source: Source) -> tuple[Input, ...]:
 
 
 def _slots(model: Any, inputs: Any, kwargs: Any) -> tuple[list[Slot], Mapping[str, Any]]:
-    """Also gives all of the model's weights, used or not."""
+    """The weights that the model uses, in order, and all of its weights by name."""
     request = CompileInputs.of(model, inputs, kwargs)
     say(f"Finding the weights of {request.source.name}")
     sizes = corner(request.signature.ranges, "opt")
@@ -157,7 +157,7 @@ def _carry_out(
     targets: Mapping[str, torch.Tensor],
     may_repeat: bool,
 ) -> CopiedWeights:
-    """`may_repeat` is for a state dict, which lists a recurrent layer's weights under two names."""
+    """Copies the weights. A state dict `may_repeat` a recurrent layer's under other names."""
     copied, transposed = {}, []
     for sources, slots in transfers:
         joined = torch.cat([each.upright.flatten() for each in sources])
