@@ -89,11 +89,21 @@ class Program:
     @cached_property
     def read(self) -> frozenset[int]:
         """The values that any op reads or any block gives."""
-        ops = list(self.body.walk())
-        given = (value for op in ops for block in op.blocks for value in block.results)
-        return frozenset(
-            [*(value for op in ops for value in op.operands), *given, *self.body.results]
-        )
+        found, passed_on = set(self.body.results), []
+        for op in self.body.walk():
+            found.update(op.operands[:1] if op.name == "pd_op.assign_out_" else op.operands)
+            for block in op.blocks:
+                # A legacy loop sets a variable in place. It is needed only if its result is.
+                own = zip(block.arguments, block.results[1:], op.results, strict=False)
+                same = {argument: result for argument, given, result in own if argument == given}
+                found.update(
+                    value for value in block.results if block.results.count(value) > (value in same)
+                )
+                passed_on += same.items()
+        for argument, result in passed_on:
+            if result in found:
+                found.add(argument)
+        return frozenset(found)
 
     @cached_property
     def always_read(self) -> frozenset[int]:
