@@ -29,7 +29,10 @@ from poros_py.testing.paddle import assert_matches_paddle, check_paddle, record
 
 CATALOGUES = (pointwise, movement, windows, legacy, control_flow, reported, detection, long_tail)
 CASES = [case for catalogue in CATALOGUES for case in catalogue.CASES]
-STATICALLY_SIZED = [case for case in CASES if case is not movement.sized_by_data]
+SLOW_TO_BUILD = [*detection.CASES, *long_tail.CASES]
+STATICALLY_SIZED = [
+    case for case in CASES if not any(case is x for x in (movement.sized_by_data, *SLOW_TO_BUILD))
+]
 RECURRENT = [*recurrent.CASES, *recurrent.LEGACY]
 PARTLY_IN_PYTORCH = [*detection.SIZED_BY_DATA, *lists.CASES, *recurrent.STEPPED]
 ALL = [*CASES, *RECURRENT, *PARTLY_IN_PYTORCH, *quantized.CASES]
@@ -59,14 +62,14 @@ def test_rules_match_paddle(case, poros_device):
 @pytest.mark.parametrize(
     "case",
     named(STATICALLY_SIZED)
-    + named(sweeps.CASES, pytest.mark.slow)
+    + named([*sweeps.CASES, *SLOW_TO_BUILD], pytest.mark.slow)
     + slow_except(RECURRENT, "rnn-LSTM-lengths"),
 )
 def test_engines_match_paddle(case):
     check_paddle(case, **TOLERANCE)
 
 
-@pytest.mark.parametrize("case", slow_except(PARTLY_IN_PYTORCH, "lists-ragged", "lists-unrolled"))
+@pytest.mark.parametrize("case", slow_except(PARTLY_IN_PYTORCH, "lists-unrolled"))
 def test_programs_sized_by_data_match_paddle(case):
     recording = record(case)
     compiled = poros.compile(recording.model, case.inputs, precision="fp32")

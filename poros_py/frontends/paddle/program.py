@@ -89,7 +89,8 @@ class Program:
     @cached_property
     def read(self) -> frozenset[int]:
         """The values that any op reads or any block gives."""
-        found, passed_on = set(self.body.results), []
+        found = set(self.body.results)
+        passed_on: list[tuple[int, int]] = []
         for op in self.body.walk():
             found.update(op.operands[:1] if op.name == "pd_op.assign_out_" else op.operands)
             for block in op.blocks:
