@@ -35,7 +35,7 @@ from poros_py.verification.graph_oracle import graph_as_source
 from poros_py.verification.trial import SourceFails, trials_for
 from poros_py.verification.verifier import Verifier, coarsest_precision
 
-_TRACING = threading.RLock()
+TRACING = threading.RLock()
 """PyTorch's tracer patches classes and flags of the whole process, so threads take turns."""
 
 log = logging.getLogger("poros_py")
@@ -71,7 +71,7 @@ class Compilation:
         load_entry_points()
         start_builder(options)
         say(f"Capturing {given.source.name}")
-        with _TRACING, timed(seconds := dict[str, float](), "capture"):
+        with TRACING, timed(seconds := dict[str, float](), "capture"):
             captured = capture_model(given, options)
         compilation = Compilation(captured, given)
         compilation.seconds = seconds | compilation.seconds
@@ -85,7 +85,7 @@ class Compilation:
             asked: dict[int, Overrides] = {}
             for index in list(outcomes):
                 try:
-                    with _TRACING, timed(self.seconds, stage):
+                    with TRACING, timed(self.seconds, stage):
                         asked[index] = searches[index].send(outcomes.pop(index))
                 except StopIteration as end:
                     settled[index] = end.value
@@ -120,7 +120,7 @@ class Compilation:
     @contextlib.contextmanager
     def _lowering(self) -> Iterator[None]:
         say("Converting ops")
-        with _TRACING, timed(self.seconds, "lower"), torch.autocast("cpu", enabled=False):
+        with TRACING, timed(self.seconds, "lower"), torch.autocast("cpu", enabled=False):
             yield
 
     def _load(self, index: int, program: Program, plans: Sequence[Plan]) -> Outcome:
@@ -180,7 +180,7 @@ class Compilation:
         say("Running the source")
         verifiers = []
         for index, variant in enumerate(variants):
-            with _TRACING, timed(self.seconds, "verify"):
+            with TRACING, timed(self.seconds, "verify"):
                 trials = trials_for(given, variant)
             tolerance = tolerances[coarsest_precision(self.captured, index)]
             verifiers.append(Verifier(self.captured, index, trials, tolerance, self.states))

@@ -87,6 +87,8 @@ class EngineSpec(NamedTuple):
     opt_shapes: tuple[tuple[int, ...], ...]
     is_dynamic: bool
     layers: int
+    chain_cuts: tuple[int, ...]
+    """The keys before which to cut it if it stalls. With any, its kernels may stall too."""
     bound: dict[str, WeightParts]
     """Further inputs, which are computed once when it is loaded."""
 
@@ -143,7 +145,9 @@ class Failure(BuildError):
 
 
 class Stall(Failure):
-    """A build that ran past its limit of time or memory."""
+    """A build that ran past its limit of time or memory. `cuts` are likely to cure that."""
+
+    cuts: tuple[int, ...] = ()
 
 
 def explained(node: Node, reason: str) -> Fallback:

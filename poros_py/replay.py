@@ -189,3 +189,15 @@ def config_of(trt: Any, builder: Any, job: dict[str, Any]) -> Any:
             profile.set_shape(name, *job["profile"][name])
         config.add_optimization_profile(profile)
     return config
+
+
+def runtime_config_of(trt: Any, engine: Any) -> Any:
+    """TensorRT-RTX's settings for an engine's contexts. The caller provides scratch memory."""
+    config = engine.create_runtime_config()
+    strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+    config.set_execution_context_allocation_strategy(strategy)
+    # Kernels that are swapped in later, for one shape, would never have been verified.
+    config.dynamic_shapes_kernel_specialization_strategy = (
+        trt.DynamicShapesKernelSpecializationStrategy.NONE
+    )
+    return config

@@ -19,7 +19,7 @@ from poros_py.runtime.executable import Executable
 MAX_NARROWED = 16
 """After this many failures, an engine that still fails goes to PyTorch whole."""
 PIECES = 4
-"""Of an engine that stalls. Each further stall would cost a whole time limit."""
+"""Of an engine that stalls for no known reason. Each further stall costs a whole time limit."""
 
 Outcome = Executable | list[Failure]
 Search = Generator[Overrides, Outcome, Executable]
@@ -44,11 +44,12 @@ def around_failures(nodes: Sequence[Node], overrides: Overrides, options: Option
     return failures
 
 
-def _cut(overrides: Overrides, stall: Failure) -> Overrides:
+def _cut(overrides: Overrides, stall: Stall) -> Overrides:
     keys = stall.keys
-    starts = {keys[len(keys) * piece // PIECES] for piece in range(1, PIECES)} - {keys[0]}
-    if starts - overrides.cuts.keys():
-        return overrides.with_cuts(starts, str(stall))
+    evenly = [keys[len(keys) * piece // PIECES] for piece in range(1, PIECES)]
+    for places in (stall.cuts, evenly):
+        if starts := set(places) - {keys[0], *overrides.cuts}:
+            return overrides.with_cuts(starts, str(stall))
     cuts = {key: reason for key, reason in overrides.cuts.items() if key not in keys}
     return dataclasses.replace(overrides, cuts=cuts).with_torch(keys, str(stall))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from poros_py.errors import PorosError
 from poros_py.network.binding import IS_RTX
-from poros_py.network.records import NetworkRecord
+from poros_py.network.records import HEAVY_LAYERS, NetworkRecord
 
 SECONDS_VARIABLE = "POROS_BUILD_SECONDS"
 MEMORY_VARIABLE = "POROS_BUILD_MB"
@@ -21,11 +21,13 @@ class Limits(NamedTuple):
     megabytes: float
 
     @staticmethod
-    def of(network: NetworkRecord) -> "Limits":
+    def of(network: NetworkRecord, of_kernels: bool = False) -> "Limits":
         """The user's, or else several times what any healthy network of this size has taken."""
         layers, megabytes = len(network.layers), weight_bytes(network) / 1e6
         # Classic TensorRT times its kernels while it builds.
         seconds = (10 + layers / 50 + (layers / 500) ** 2 + megabytes / 10) * (1 if IS_RTX else 100)
+        if of_kernels:
+            seconds += 3 * sum(layer.type in HEAVY_LAYERS for layer in network.layers)
         memory = (2000 + layers + 10 * megabytes) * (1 if IS_RTX else 4)
         return Limits(
             whole_number(SECONDS_VARIABLE, "seconds", least=1) or seconds,

@@ -12,11 +12,11 @@ from poros_py.builder.jobs import job_of, release_pages
 from poros_py.builder.keys import Keys, Settings, keys_of
 from poros_py.builder.limits import Limits, weight_bytes, worker_count
 from poros_py.builder.workers import Verdict
-from poros_py.network.binding import LOGGER, trt
+from poros_py.network.binding import IS_RTX, LOGGER, trt
 from poros_py.network.definition import builder
 from poros_py.network.records import NetworkRecord
 from poros_py.options import Options
-from poros_py.program import Failure, Plan, Program, Stall
+from poros_py.program import EngineSpec, Failure, Plan, Program, Stall
 from poros_py.progress import say
 
 
@@ -52,13 +52,40 @@ class Builder:
                 self._keep(keys[todo[index]], result)
                 if done < len(todo):
                     say(f"Built {done} of {len(todo)} engines")
+        specs = [spec for program in programs for spec in program.engines]
+        self._try_kernels(
+            {x: keys[x] for x, spec in zip(networks, specs, strict=True) if spec.chain_cuts}
+        )
         return [
             [
-                self.plan(keys[network]) or self._failure(spec.keys, network, keys[network])
+                self._outcome(spec, network, keys[network])
                 for spec, network in zip(program.engines, program.networks, strict=True)
             ]
             for program in programs
         ]
+
+    def _try_kernels(self, doubtful: dict[NetworkRecord, Keys]) -> None:
+        """Has workers compile kernels that may stall, since nothing could stop that here."""
+        if not IS_RTX or self._device.type != "cuda" or not (count := worker_count(0)):
+            return
+        todo = [
+            (network, plan)
+            for network, keys in doubtful.items()
+            if (plan := self.plan(keys)) and not plan.kernels
+            if not self._has_verdict(keys, Limits.of(network, of_kernels=True))
+        ]
+        if not todo:
+            return
+        say("Compiling kernels")
+        networks, plans = [network for network, _ in todo], [plan.data for _, plan in todo]
+        results = workers.build_in_workers(networks, self.settings, self._device, count, plans)
+        with closing(results):
+            for index, result in results:
+                keys = doubtful[networks[index]]
+                if not isinstance(result, Verdict):
+                    self._put(keys.kernels, result)
+                elif result.limits or result.is_remembered:  # Loading will meet any other failure.
+                    self._keep(keys, result)
 
     def plan(self, keys: Keys) -> Plan | None:
         """The plan that is known under these keys."""
@@ -90,14 +117,16 @@ class Builder:
         return None if key in self._stale else self._known.get(key)
 
     def _is_missing(self, network: NetworkRecord, keys: Keys) -> bool:
-        if self._get(keys.plan) is not None or keys.plan in self._verdicts:
-            return False
-        if data := self._get(keys.verdict):
+        return self._get(keys.plan) is None and not self._has_verdict(keys, Limits.of(network))
+
+    def _has_verdict(self, keys: Keys, allowed: Limits) -> bool:
+        """Whether it is known to fail, in this compile or in one with limits as high as these."""
+        if keys.plan not in self._verdicts and (data := self._get(keys.verdict)):
             reason, passed = json.loads(data)
             limits = passed and Limits(*passed)
-            if not limits or all(a <= b for a, b in zip(Limits.of(network), limits, strict=True)):
+            if not limits or all(a <= b for a, b in zip(allowed, limits, strict=True)):
                 self._verdicts[keys.plan] = Verdict(reason, limits)
-        return keys.plan not in self._verdicts
+        return keys.plan in self._verdicts
 
     def _keep(self, keys: Keys, result: Any) -> None:
         if isinstance(result, Verdict):
@@ -108,9 +137,16 @@ class Builder:
             self._new.add(keys.plan)
             self._put(keys.plan, result)
 
-    def _failure(self, nodes: tuple[int, ...], network: NetworkRecord, keys: Keys) -> Failure:
-        verdict = self._verdicts[keys.plan]
-        return (Stall if verdict.limits else Failure)(nodes, verdict.reason, network)
+    def _outcome(self, spec: EngineSpec, network: NetworkRecord, keys: Keys) -> Plan | Failure:
+        if (verdict := self._verdicts.get(keys.plan)) is None:
+            plan = self.plan(keys)
+            assert plan is not None
+            return plan
+        if verdict.limits is None:
+            return Failure(spec.keys, verdict.reason, network)
+        stall = Stall(spec.keys, verdict.reason, network)
+        stall.cuts = spec.chain_cuts
+        return stall
 
     def _built(self, networks: Sequence[NetworkRecord]) -> Generator[tuple[int, Any], None, None]:
         count = worker_count(max(map(weight_bytes, networks), default=0))

@@ -69,7 +69,7 @@ def write_reproducer(
     job = job_of(network, settings or Settings(), _digits)
     layers = job.pop("layers")
     job |= {"package": trt.__name__, "version": trt.__version__, "seen": seen}
-    job["loads"] = "builder" not in seen and "fails to build" not in seen
+    job["loads"] = torch.cuda.is_initialized()
     # One layer a line. Each is a string literal, so no name or message can become code.
     lines = [f'{json.dumps(job)[:-1]}, "layers": [', *(f"{json.dumps(x)}," for x in layers)]
     lines[-1] = f"{lines[-1].removesuffix(',')}]}}"

@@ -1,6 +1,8 @@
 """The process that builds plans, so that a stall or a crash of TensorRT's builder can be survived.
 
-It imports TensorRT and not PyTorch, and so starts in a fraction of a second.
+It imports TensorRT and not PyTorch, and so starts in a fraction of a second. It is sent a job, a
+file to read and a file to write: weights and a plan, or with no job, a plan and its kernels.
+
 Usage: python -m poros_py.builder.worker SOCKET PACKAGE PARENT
 """
 
@@ -43,9 +45,12 @@ def main(socket: int, package: str, parent: int) -> None:
         while connection.poll(IDLE_SECONDS):
             job = connection.recv()
             messages.clear()
-            with open(recv_handle(connection), "rb") as weights:
-                with open(recv_handle(connection), "wb") as plan:
-                    is_built = _build(trt, builder, job, weights, plan, messages)
+            with open(recv_handle(connection), "rb") as given:
+                with open(recv_handle(connection), "wb") as made:
+                    if job is None:
+                        is_built = _compile_kernels(trt, logger, given, made)
+                    else:
+                        is_built = _build(trt, builder, job, given, made, messages)
                 _mappings.clear()
             connection.send((is_built, messages))
 
@@ -73,6 +78,20 @@ def _build(
         return False
     config = replay.config_of(trt, builder, job)
     return bool(builder.build_serialized_network_to_stream(network, config, Writer()))
+
+
+def _compile_kernels(trt: Any, logger: Any, plan: BinaryIO, kernels: BinaryIO) -> bool:
+    plan.seek(0)
+    runtime = trt.Runtime(logger)
+    if (engine := runtime.deserialize_cuda_engine(plan.read())) is None:
+        return False
+    config = replay.runtime_config_of(trt, engine)
+    config.set_runtime_cache(cache := config.create_runtime_cache())
+    context = engine.create_execution_context(config)
+    if is_made := context is not None:
+        kernels.write(cache.serialize() or b"")
+    del context, config, cache, engine  # Each must go before what it was made from.
+    return is_made
 
 
 def _watch(parent: int) -> None:

@@ -63,10 +63,16 @@ class _Worker:
             )
         self.connection = Connection(ours.detach())
 
-    def begin(self, network: NetworkRecord, settings: Settings) -> None:
-        self._limits = Limits.of(network)
+    def begin(self, network: NetworkRecord, settings: Settings, plan: Any) -> None:
+        """Starts to build the network, or to compile the kernels of its plan if that is given."""
+        self._limits = Limits.of(network, of_kernels=plan is not None)
         with tempfile.TemporaryFile() as weights:
-            job = job_in_file(network, settings, weights)
+            if plan is None:
+                job = job_in_file(network, settings, weights)
+            else:
+                job = None
+                weights.write(plan)
+                weights.flush()
             return_free_pages()
             self._await_start()
             self._plan = tempfile.TemporaryFile()  # noqa: SIM115
@@ -182,9 +188,16 @@ def _explained() -> Iterator[None]:
 
 
 def build_in_workers(
-    networks: Sequence[NetworkRecord], settings: Settings, device: torch.device, count: int
+    networks: Sequence[NetworkRecord],
+    settings: Settings,
+    device: torch.device,
+    count: int,
+    plans: Sequence[Any] = (),
 ) -> Generator[tuple[int, Any], None, None]:
-    """Yields each network's index, with its plan or a `Verdict`, as soon as that is known."""
+    """Yields each network's index, with its plan or a `Verdict`, as soon as that is known.
+
+    Given their `plans`, it yields their kernels for the device instead.
+    """
     waiting, busy = list(range(len(networks))), dict[int, _Worker]()
     allowed = 1  # Another is started only if a build outlasts the time that starting takes.
     try:
@@ -192,8 +205,8 @@ def build_in_workers(
             while waiting and len(busy) < allowed:
                 index = waiting.pop(0)
                 with _explained():
-                    busy[index] = _take(device)
-                    busy[index].begin(networks[index], settings)
+                    busy[index] = _take(device, needs_gpu=bool(plans))
+                    busy[index].begin(networks[index], settings, plans[index] if plans else None)
             if not wait([each.connection for each in busy.values()], _POLL_SECONDS):
                 allowed = count
             for index, worker in list(busy.items()):
@@ -203,13 +216,13 @@ def build_in_workers(
     finally:
         for worker in busy.values():
             worker.end()
-        end_idle_workers(keep=1)
+        end_idle_workers(keep=0 if plans else 1)  # None is left holding GPU memory.
 
 
-def _take(device: torch.device) -> _Worker:
+def _take(device: torch.device, needs_gpu: bool = False) -> _Worker:
     # An RTX plan serves every GPU, so its builder is spared the memory of a CUDA context.
     gpu = ""
-    if device.type == "cuda" and not IS_RTX:
+    if device.type == "cuda" and (needs_gpu or not IS_RTX):
         gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
     environment = {"CUDA_VISIBLE_DEVICES": gpu}
     environment |= {name: value for name, value in os.environ.items() if name.startswith("NVIDIA_")}

@@ -108,9 +108,18 @@ def diff(
     is_reversed = is_saved_model(b) and not is_saved_model(a)
     first = Subject.of(b if is_reversed else a, inputs, kwargs, precision, executor)
     if is_saved_model(a) or is_reversed:  # A file's shapes are fixed, so it has the say.
-        inputs, kwargs = first.request.signature.arguments(first.trial.inputs)
+        device = _device_of(a if is_reversed else b, (inputs, kwargs))
+        samples = [each.to(device) for each in first.trial.inputs]
+        inputs, kwargs = first.request.signature.arguments(samples)
     second = Subject.of(a if is_reversed else b, inputs, kwargs, precision, executor)
     return _of_models(second, first) if is_reversed else _of_models(first, second)
+
+
+def _device_of(model: Any, arguments: Any) -> torch.device:
+    """The GPU that the model's weights or the user's examples are on, or else the CPU."""
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    tensors = [*weights, *filter(torch.is_tensor, pytree.tree_leaves(arguments))]
+    return next((each.device for each in tensors if each.is_cuda), torch.device("cpu"))
 
 
 def _declared_by(model: Any) -> tuple[Any, Any] | None:

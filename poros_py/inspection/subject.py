@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from poros_py.capture.captured_model import CapturedModel
 from poros_py.capture.capturing import capture_model
 from poros_py.capture.state import preserved
-from poros_py.compiler import _TRACING, Compilation
+from poros_py.compiler import TRACING, Compilation
 from poros_py.errors import PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.guards import all_hold
@@ -81,13 +81,13 @@ class Subject:
                 request.nearest_gpu, precision=precision, executor=executor, keep_simulations=True
             )
             say(f"Capturing {request.source.name}")
-            with _TRACING:
+            with TRACING:
                 captured = capture_model(request, options)
         sizes = corner(request.signature.ranges, "opt")
         served = (i for i, each in enumerate(captured.variants) if all_hold(each.guards, sizes))
         index = next(served, 0)
         say(f"Running {request.source.name}")
-        with _TRACING:
+        with TRACING:
             trial = Trial(request, captured.variants[index], sizes)
         # The layers are built later, by when the caller may have written to its examples.
         trial.inputs = [each.clone() for each in trial.inputs]
@@ -136,7 +136,7 @@ class Subject:
 
     def lowered(self) -> Graph:
         overrides = self.captured.overrides[self.index]
-        with _TRACING:
+        with TRACING:
             return lowered_graph(self.variant, self.captured.options, overrides)[0]
 
     def in_precision(self, precision: str) -> "Subject":

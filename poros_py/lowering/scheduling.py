@@ -20,6 +20,7 @@ from poros_py.graph.metadata import (
 )
 from poros_py.graph.symbols import Ranges
 from poros_py.graph.types import TensorType, all_nodes, constant_of, type_of
+from poros_py.lowering.chains import chain_cuts
 from poros_py.lowering.partition import Part, partition
 from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS, op_name
 from poros_py.network.provenance import conversions_of, refusals_of
@@ -103,6 +104,7 @@ class _Layout:
             tuple(tuple(opt) for _, opt, _ in network.profile.values()),
             any(low != high for low, _, high in network.profile.values()),
             net.raw.num_layers,
+            chain_cuts(network.layers, {node.name: key_of(node) for node in ops}),
             network.bound,
         )
         if network.native is None:

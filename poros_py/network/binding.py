@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError, first_line
+from poros_py.replay import runtime_config_of
 
 _PACKAGES = ("tensorrt_rtx", "tensorrt")
 
@@ -96,12 +97,7 @@ class ContextFactory:
         self._settings: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self.cache = cache
         if IS_RTX:
-            config = engine.create_runtime_config()
-            config.set_execution_context_allocation_strategy(self._settings)
-            # Kernels that are swapped in later, for one shape, would never have been verified.
-            config.dynamic_shapes_kernel_specialization_strategy = (
-                trt.DynamicShapesKernelSpecializationStrategy.NONE
-            )
+            config = runtime_config_of(trt, engine)
             if cache is None:
                 self.cache = config.create_runtime_cache()
                 if kernels and not self.cache.deserialize(kernels):

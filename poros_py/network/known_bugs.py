@@ -12,7 +12,10 @@ from poros_py.network.binding import IS_RTX, trt
 class Bug(NamedTuple):
     symptom: str
     versions: tuple[str, ...] = ("1.4", "1.6")
-    """Those that it was seen in, on compute capability 9.0."""
+    """Those that it was seen in, on compute capability 9.0.
+
+    With none, it was seen in a whole model, and no small network is known to show it.
+    """
 
     @property
     def is_present(self) -> bool:
@@ -26,7 +29,7 @@ FUSED_SUM_OF_MATMULS = Bug("With dynamic shapes, a fused sum of matmuls or convo
 SHARED_MATMUL_OPERAND = Bug("Matmuls that share an operand are merged, wrongly at some sizes")
 EPILOGUE_READS_WRONGLY = Bug("A convolution's fused epilogue reads its second tensor wrongly")
 FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")
-AVERAGE_MISCOUNTS_PADDING = Bug("Average pooling that leaves out padding is wrong for some windows")
+AVERAGE_MISCOUNTS_PADDING = Bug("Average pools that differ only in counting padding are merged")
 MAXIMUM_LOSES_NAN = Bug("MAX and MIN keep the first operand's NaN alone, or in fp16 the second's")
 POOLING_SKIPS_NAN = Bug("Max pooling skips NaN")
 REDUCTION_SKIPS_NAN = Bug("A MAX or MIN reduction skips NaN")
@@ -40,12 +43,12 @@ VECTOR_MATMUL_FAILS = Bug("Matmuls of one vector with operands of two ranks fail
 ONE_HEAD_ATTENTION_CRASHES = Bug(
     "The builder crashes on one-head attention that is transposed back"
 )
-ONE_CHANNEL_SLICE_POOLING_FAILS = Bug("cuDNN refuses to pool a slice that has one channel")
+ONE_CHANNEL_SLICE_POOLING_FAILS = Bug("cuDNN refuses to pool a slice that has one channel", ())
 USER_ALLOCATION_FAILS = Bug("With REQUIRE_USER_ALLOCATION, a dynamic engine fails to run")
 REFUSES_HOPPER = Bug("An engine cannot be loaded on compute capability 9.0", ("1.7",))
 
 # Time and memory
-BUILDER_IS_EXPONENTIAL = Bug("The builder's time is exponential in a chain of ops on tiny tensors")
+BUILDER_IS_EXPONENTIAL = Bug("Building and compiling a chain of ops on tiny tensors is exponential")
 MERGES_POINTWISE_CONVOLUTIONS = Bug(
     "The weights of two wide pointwise convolutions are multiplied on the host, for up to a minute",
     ("1.4", "1.5"),

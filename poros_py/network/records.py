@@ -11,6 +11,7 @@ from poros_py.network.weight_parts import WeightParts
 
 Shape = tuple[int, ...]
 DYNAMIC = -1
+HEAVY_LAYERS = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY")
 
 
 @dataclass(frozen=True, eq=False)

@@ -85,6 +85,7 @@ class Verifier:
         self._variant, self._nodes = captured.variants[index], captured.nodes[index]
         self._options = captured.options
         self._states = states
+        self._loosest = TOLERANCES[coarsest_precision(captured, index)]
         self._trials = trials
         self._tolerance = tolerance
         self.agreement: list[Agreement] = []
@@ -143,6 +144,8 @@ class Verifier:
             return f"the compiled model fails: {error}"
         tolerance = ANY_VALUES if trial.is_random else self._tolerance
         found = list(mismatches(actual, trial.expected, tolerance))
+        if found and trial.is_extra:  # A tighter tolerance was chosen for the user's own values.
+            found = list(mismatches(actual, trial.expected, self._loosest)) and found
         if not found and not trial.is_random and not trial.is_extra:
             self.agreement.append(
                 Agreement(describe(trial.inputs), *errors(actual, trial.expected))

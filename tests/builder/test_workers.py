@@ -112,6 +112,22 @@ def test_ten_rounds_need_no_setting_and_a_higher_limit_is_tried_again(cache, bui
     assert len(built) == 1
 
 
+@pytest.mark.poros_gpu
+def test_kernels_that_stall_are_cut_too(monkeypatch):
+    monkeypatch.setenv("POROS_BUILD_SECONDS", "5")
+    model = normalising(3)
+    compiled = poros.compile(model, (X,), fallback=False)
+    assert compiled.report.cuts
+    assert_matches(compiled(X), model(X))
+
+
+@pytest.mark.poros_gpu
+def test_kernels_from_a_worker_are_not_compiled_again(monkeypatch):
+    monkeypatch.setattr("poros_py.lowering.chains.SAFE_PATHS", 10)
+    (engine,) = check(normalising(1), (X,))._engines
+    assert engine.spec.chain_cuts and engine.gpu.kernels() and not engine.gpu.new_kernels
+
+
 def test_an_op_that_is_past_the_memory_limit_alone_falls_back(monkeypatch):
     monkeypatch.setenv("POROS_BUILD_MB", "1")
     monkeypatch.setattr(workers, "_POLL_SECONDS", 0)
@@ -122,12 +138,12 @@ def test_an_op_that_is_past_the_memory_limit_alone_falls_back(monkeypatch):
 
 
 def test_a_crash_costs_one_op_and_leaves_a_script(cache, built, monkeypatch, tmp_path, capfd):
-    def begin(worker, network, settings, real=workers._Worker.begin):
+    def begin(worker, network, *rest, real=workers._Worker.begin):
         crashes = any(layer.name.startswith("tanh") for layer in network.layers)
         if crashes:
             worker._await_start()
             worker.process.send_signal(signal.SIGSEGV)
-        real(worker, network, settings)
+        real(worker, network, *rest)
 
     monkeypatch.setattr(workers._Worker, "begin", begin)
     model = nn.Sequential(nn.Linear(4, 2000), nn.Tanh(), nn.Linear(2000, 4)).requires_grad_(False)

@@ -117,7 +117,10 @@ def test_a_mismatch_with_no_repair_names_the_op(poros, relu):
 
 
 def test_an_overflow_that_was_repaired_is_a_mismatch(poros, write):
-    write("net.py", "def big(x):\n    return (x @ torch.full((64, 2), 6e4)) / 6e4")
+    write(
+        "net.py",
+        "def big(x):\n    return (x @ torch.full((64, 2), 6e4)).relu() @ (torch.eye(2) / 9e3)",
+    )
     result = poros("check", "net.py:big", "-i", "8x64", "--precision", "fp16", "--json", exits=1)
     assert result["report"]["kept_in_float32"]
     assert any("overflows float16" in each for each in result["mismatches"])

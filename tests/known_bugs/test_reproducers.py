@@ -67,7 +67,9 @@ def plan_of(make, *inputs):
 
 def run(make, *inputs):
     record, plan = plan_of(make, *inputs)
-    spec = EngineSpec((), (), record.profile, dict.fromkeys(record.outputs), (), (), False, 1, {})
+    spec = EngineSpec(
+        (), (), record.profile, dict.fromkeys(record.outputs), (), (), False, 1, (), {}
+    )
     pool = ExecutionPool(torch.device("cuda", torch.cuda.current_device()))
     return gpu.GpuEngine(spec, Plan(plan, "", None, "", True), pool, False)(inputs)[0].cpu()
 
@@ -147,15 +149,19 @@ def test_an_fp16_3d_convolution():
 
 @reproduces("AVERAGE_MISCOUNTS_PADDING")
 def test_average_pooling_without_the_padding():
-    x = torch.randn(1, 2, 7, 6)
-    for window, stride, pad in [(3, 2, 1), (2, 2, 1), (4, 3, 2), (5, 1, 2), (7, 2, 3), (8, 1, 4)]:
-        print("candidate", window, stride, pad)
-        settings = {"stride_nd": [stride] * 2, "padding_nd": [pad] * 2}
+    def make(net, x):
+        settings = {"stride_nd": [2, 2], "padding_nd": [1, 1]}
+        pools = [
+            net.add(
+                "pooling_nd", x, average, [3, 3], average_count_excludes_padding=each, **settings
+            )
+            for each in (True, False)
+        ]
+        return net.concat(pools, 0)
 
-        def make(net, x, window=window, settings=settings):
-            return net.add("pooling_nd", x, trt.PoolingType.AVERAGE, [window] * 2, **settings)
-
-        assert_matches(run(make, x), F.avg_pool2d(x, window, stride, pad, count_include_pad=False))
+    x, average = torch.randn(2, 3, 8, 5), trt.PoolingType.AVERAGE
+    expected = [F.avg_pool2d(x, 3, 2, 1, count_include_pad=each) for each in (False, True)]
+    assert_matches(run(make, x), torch.cat(expected))
 
 
 @reproduces("MAXIMUM_LOSES_NAN")
@@ -240,7 +246,6 @@ def test_pooling_one_channel_of_a_tensor(monkeypatch):
     for pool, spec in itertools.product(
         (F.max_pool2d, F.avg_pool2d), (torch.randn(2, 3, 12, 12), dynamic(2, 3, 12, 12))
     ):
-        print("candidate", pool, type(spec))
         check(lambda x, pool=pool: pool(x[:, 1:2], 3, 2), (spec,))
         check(lambda x, pool=pool: pool(x[:, :1, 1:], 3, 1, 1), (spec,))
 

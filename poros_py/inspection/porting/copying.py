@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from poros_py.capture.tracing import Tracer
-from poros_py.compiler import _TRACING
+from poros_py.compiler import TRACING
 from poros_py.errors import PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.frontends.load import load_source
@@ -134,7 +134,7 @@ def _slots(model: Any, inputs: Any, kwargs: Any) -> tuple[list[Slot], Mapping[st
     request = CompileInputs.of(model, inputs, kwargs)
     say(f"Finding the weights of {request.source.name}")
     sizes = corner(request.signature.ranges, "opt")
-    with _TRACING:
+    with TRACING:
         variant = Tracer(request.source, request.signature, request.input_devices).trace(sizes)
     samples = sample_inputs(request.signature, request.given, sizes)
     return slots_of(Trace(variant.graph, samples, sizes)), request.source.weights
