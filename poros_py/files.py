@@ -60,7 +60,7 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 
 def _lock(file: BinaryIO) -> bool:
-    """False if another holds the lock, or the file system has none."""
+    """Locks the file. False if another holds the lock, or the file system has none."""
     if sys.platform == "win32":
         return True  # There, an open file cannot be removed.
     import fcntl

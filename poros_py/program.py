@@ -65,7 +65,7 @@ class Block:
             needed |= touched
 
     def weights(self) -> Iterator[Weight]:
-        """Those that it and its inner blocks read or write."""
+        """The weights that it and its inner blocks read or write."""
         for leaf in _leaves([self.outputs, *((step.args, step.kwargs) for step in self.steps)]):
             if type(leaf) is Block:
                 yield from leaf.weights()
@@ -95,7 +95,7 @@ class EngineSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """It holds no TensorRT object, GPU memory or callback."""
+    """A lowered graph variant. It holds no TensorRT object, GPU memory or callback."""
 
     block: Block
     engines: list[EngineSpec]

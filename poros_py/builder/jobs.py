@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 def job_of(
     network: NetworkRecord, settings: Settings, place: Callable[[torch.Tensor], Any]
 ) -> dict[str, Any]:
-    """`place` says where a weight is to be found."""
+    """The network as a job. `place` says where a weight is to be found."""
     return {
         "inputs": [
             (x.name, TRT_DTYPES[x.dtype].name, x.shape, x.dimension_names) for x in network.inputs
@@ -76,6 +76,6 @@ def contents(file: BinaryIO) -> Any:
 
 
 def release_pages(data: Any) -> None:
-    """After a mapping has been read. Its pages are read from the file again when needed."""
+    """Drops a mapping's pages from memory. They are read from the file again when needed."""
     if isinstance(data, mmap.mmap):
         data.madvise(mmap.MADV_DONTNEED)

@@ -42,7 +42,7 @@ class Keys(NamedTuple):
 
 
 def keys_of(network: NetworkRecord, settings: Settings, device: torch.device) -> Keys:
-    """A network whose settings cannot all be read gets keys that are never met again."""
+    """The network's keys. Unless all of its settings were read, they are never met again."""
     layers = network.layers
     weights = [weight for layer in layers for weight in layer.weights.values()]
     shapes = [(weight.dtype, weight.shape) for weight in weights]

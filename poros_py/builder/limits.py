@@ -36,7 +36,7 @@ class Limits(NamedTuple):
 
 
 def worker_count(largest_bytes: int) -> int:
-    """0 means that plans are built in this process."""
+    """How many builds may run at once. With 0, plans are built in this process."""
     if (asked := whole_number(WORKERS_VARIABLE, "processes")) is not None:
         return asked
     if not hasattr(os, "sched_getaffinity"):

@@ -62,7 +62,7 @@ log = logging.getLogger("poros_py")
 def write_reproducer(
     folder: Path, network: NetworkRecord, seen: str, settings: Settings | None = None
 ) -> Path | None:
-    """The path of the script. None if the network has a layer that records cannot express."""
+    """Writes the script and gives its path, or None if records cannot express the network."""
     if network.native is not None:
         log.warning("poros_py: no script can be written for a network with a layer like these")
         return None

@@ -103,7 +103,7 @@ def _watch(parent: int) -> None:
 
 
 def _release_pages() -> None:
-    """TensorRT copies each weight as it reads it, so the file's pages need not stay."""
+    """Drops the weights' pages from memory: TensorRT copies each weight as it reads it."""
     for mapping in _mappings[:]:
         mapping.madvise(mmap.MADV_DONTNEED)
 

@@ -49,6 +49,8 @@ class _Worker:
         self._is_ready = False
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setblocking(True)  # Whatever the process's default timeout is.
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
         arguments = map(str, (theirs.fileno(), trt.__name__, os.getpid()))
         with theirs:

@@ -241,7 +241,7 @@ def _distinct_phases(machine: Machine, live: Set[Key]) -> list[int]:
 
 
 def _guards(traces: Sequence[Trace]) -> tuple[Guard, ...]:
-    """Those of every phase, but one that was given a tensor at the size of the example."""
+    """The guards of every phase but one that was given a tensor at the example's size."""
     exact = (t for t in traces if not any(t.before[x].has_dynamic_shape for x in t.used))
     return tuple(dict.fromkeys(guard for trace in exact for guard in trace.variant.guards))
 

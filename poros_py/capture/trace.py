@@ -56,7 +56,7 @@ class Trace:
         return {key for key, node in self.takes.items() if node in needed}
 
     def constant_variables(self) -> set[Variable]:
-        """Those of `after` that depend on no input's values, written buffer or random number."""
+        """The variables of `after` that depend on no input, written buffer or random number."""
         varying = set(self.variant.graph.find_nodes(op="placeholder")) - set(self.takes.values())
         for node in self.variant.graph.nodes:
             inner = all_nodes(block) if (block := block_of(node)) else [node]

@@ -31,7 +31,7 @@ class _Check(NamedTuple):
 
 
 class Checker:
-    """`node` is the op whose operands are being checked. New nodes go just before it."""
+    """Adds the checks of one op's operands to the graph, just before its `node`."""
 
     def __init__(self, graph: Graph) -> None:
         self.node = graph.output_node()
@@ -39,7 +39,10 @@ class Checker:
         self._indices: dict[tuple[Any, ...], Node] = {}
 
     def require(self, value: Node, low: Dim, high: Dim, fault: str) -> None:
-        """`value` is a 0-d int64. `fault` may have the fields VALUE, LOW and HIGH."""
+        """Adds a check that a value lies within its bounds.
+
+        `value` is a 0-d int64. `fault` may have the fields VALUE, LOW and HIGH.
+        """
         origin = origin_of(self.node)
         place = f"{origin.op} at {origin.location}"
         self._pending.append(_Check(value, _argument(low), _argument(high), fault, place))

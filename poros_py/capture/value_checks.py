@@ -94,7 +94,10 @@ def _along_an_axis(checker: Checker, given: Arguments) -> None:
 
 @_rule("select")
 def _select(checker: Checker, given: Arguments) -> None:
-    """`x[i]` with a 0-d tensor is a view taken on the host, so its check is read first."""
+    """Checks an index that is a 0-d tensor.
+
+    `x[i]` with a 0-d tensor is a view taken on the host, so its check is read first.
+    """
     index = given["index"]
     if isinstance(index, Node) and index.target in _TO_NUMBER:
         _index(checker, index.args[0], _size(given["self"], given["dim"]), True)

@@ -75,7 +75,10 @@ class Profile:
 
 
 def profile(compilation: Compilation) -> Profile:
-    """At the opt shapes. The compilation must be for a GPU, with `describes_layers`."""
+    """Times a model and its layers.
+
+    At the opt shapes. The compilation must be for a GPU, with `describes_layers`.
+    """
     model = CompiledModel(compilation.finish(TOLERANCES))
     request, device = compilation.given, compilation.options.device
     assert request is not None
@@ -114,7 +117,10 @@ def profile(compilation: Compilation) -> Profile:
 def traced_back(
     times: Mapping[str, Sequence[float]], layers: Sequence[Any], origins: Mapping[str, Origin]
 ) -> Iterator[LayerTime]:
-    """`layers` are as TensorRT describes them. A fused one's metadata lists our nodes' names."""
+    """Each layer's time, with the source ops that it computes.
+
+    `layers` are as TensorRT describes them. A fused one's metadata lists our nodes' names.
+    """
     nodes = {
         each["Name"]: each.get("Metadata", "").replace("\x1e", "\x1f").split("\x1f")
         for each in layers

@@ -122,7 +122,7 @@ def _source_ops(
 
 
 def _own_attributes(node: Node, attributes: SourceAttributes) -> describing.Parameters:
-    """A source op's, which lowering may fold away, as it does a batch norm's `eps`."""
+    """A source op's attributes, which lowering may fold away, as it does a batch norm's `eps`."""
     origin = origin_of(node)
     if origin.call in attributes:
         given = attributes[origin.call].items()

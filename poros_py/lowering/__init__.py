@@ -37,7 +37,10 @@ class _Context:
         self.rewrites += apply_rewrites(graph, rewrites, rewriter, self.overrides.skipped_rewrites)
 
     def add_barriers(self, graph: Graph) -> None:
-        """No option takes a barrier out, not even `torch_ops` that names the ops it is made of."""
+        """Keeps apart what TensorRT would fuse wrongly.
+
+        No option takes a barrier out, not even `torch_ops` that names the ops it is made of.
+        """
         legalizer = Legalizer(self.ranges, {}, frozenset())
         apply_rewrites(graph, BARRIERS, Rewriter(legalizer, self.options.exact_float32))
 
@@ -53,7 +56,10 @@ PASSES: tuple[Callable[[Graph, _Context], None], ...] = (
 
 
 def lower(variant: Variant, options: Options, overrides: Overrides) -> Program:
-    """Raises `Failure` if a converter fails on the real network, though it passed its trial."""
+    """The variant as a program.
+
+    Raises `Failure` if a converter fails on the real network, though it passed its trial.
+    """
     graph, rewrites = lowered_graph(variant, options, overrides)
     return program_of(graph, variant.ranges, options, overrides, rewrites)
 

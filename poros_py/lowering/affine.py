@@ -25,7 +25,10 @@ Affine = tuple[Any, Any]
 
 
 def fold_affine(graph: Graph, precision: str | None) -> None:
-    """Not in true float32, where rounding the weights again would be the largest error left."""
+    """Folds scales and shifts into the convolutions before them.
+
+    Not in true float32, where rounding the weights again would be the largest error left.
+    """
     for node in list(graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS and is_ours(node):
             is_half = type_of(node).dtype in HALF_DTYPES
@@ -35,7 +38,10 @@ def fold_affine(graph: Graph, precision: str | None) -> None:
 
 
 def _fold(conv: Node, half: torch.dtype | None) -> None:
-    """`half` is the dtype that float32 weights are going to be cast to."""
+    """Folds what follows one convolution into its weights.
+
+    `half` is the dtype that float32 weights are going to be cast to.
+    """
     given = named_arguments(conv)
     kernel, bias = constant_of(given["weight"]), _value(given["bias"], 0.0)
     if kernel is None or bias is None or given.get("transposed"):
@@ -102,7 +108,7 @@ def _of_arithmetic(node: Node, x: Node) -> Affine | None:
 
 
 def _value(operand: Any, default: float | None = None) -> Any:
-    """In float64, or None if it is not a constant."""
+    """The operand's value in float64, or None if it is not a constant."""
     value = default if operand is None else operand
     value = constant_of(value) if isinstance(value, Node) else value
     is_known = isinstance(value, torch.Tensor | int | float)

@@ -108,7 +108,7 @@ class ContextFactory:
         self._engine = engine  # Set last, so that it is released last.
 
     def create(self) -> Any:
-        """None if it fails. The caller provides the scratch memory."""
+        """A new context, or None if that fails. The caller provides the scratch memory."""
         return self._engine.create_execution_context(self._settings)
 
     def kernels(self) -> bytes:

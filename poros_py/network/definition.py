@@ -155,7 +155,7 @@ class Definition:
     def layer(
         self, kind: str, *args: Any, inputs: Mapping[int, Tensor] | None = None, **attributes: Any
     ) -> Any:
-        """As `add`, but returns the layer: for one with several results."""
+        """Adds a layer as `add` does, and returns the layer: for one with several results."""
         further = {slot: tensor.raw for slot, tensor in (inputs or {}).items()}
         layer = self._named(getattr(self.raw, f"add_{kind}")(*map(_unwrapped, args)), kind)
         for slot, raw in further.items():

@@ -109,7 +109,10 @@ def _unfused(product: Product) -> Product:
 
 
 def _in_pieces(product: Product, a: Span, b: Span, size: Size, terms: int) -> Tensor:
-    """`size` is the length of the summed axis, each step along which adds `terms` terms."""
+    """A matmul or convolution as a sum of shorter ones.
+
+    `size` is the length of the summed axis, each step along which adds `terms` terms.
+    """
     if not size.is_static:
         return product(a(), b())
     length = int(size)

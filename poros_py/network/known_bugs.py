@@ -11,10 +11,10 @@ from poros_py.network.binding import IS_RTX, trt
 
 class Bug(NamedTuple):
     symptom: str
-    versions: tuple[str, ...] = ("1.4", "1.6")
+    versions: tuple[str, ...] = ("1.6",)
     """Those that it was seen in, on compute capability 9.0.
 
-    With none, it was seen in a whole model, and no small network is known to show it.
+    With none, it was seen once, and no network is known to show it now.
     """
 
     @property
@@ -25,7 +25,9 @@ class Bug(NamedTuple):
 
 # Wrong results
 TF32_IGNORES_FLAG = Bug("float32 matmuls and convolutions use TF32 whatever the flags say")
-FUSED_SUM_OF_MATMULS = Bug("With dynamic shapes, a fused sum of matmuls or convolutions is wrong")
+FUSED_SUM_OF_MATMULS = Bug(
+    "With dynamic shapes, a fused sum of matmuls or convolutions is wrong", ()
+)
 SHARED_MATMUL_OPERAND = Bug("Matmuls that share an operand are merged, wrongly at some sizes")
 EPILOGUE_READS_WRONGLY = Bug("A convolution's fused epilogue reads its second tensor wrongly")
 FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")

@@ -105,7 +105,7 @@ class Network(Definition):
         return self.add("unary", x, operation, shape=x.shape, dtype=produced)
 
     def activation(self, x: Tensor, kind: Any, **parameters: Any) -> Tensor:
-        """`parameters` are TensorRT's `alpha` and `beta`."""
+        """An activation layer. `parameters` are TensorRT's `alpha` and `beta`."""
         return self.add("activation", x, kind, shape=x.shape, **parameters)
 
     def where(self, condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
@@ -127,7 +127,7 @@ class Network(Definition):
         return self.constant(_ON_HOST[operation](*values))
 
     def reduce(self, operation: Any, x: Tensor, dims: Axes, keepdim: bool = False) -> Tensor:
-        """In the tensor's own dtype: widen fp16 or bf16 before a sum."""
+        """A reduction in the tensor's own dtype: widen fp16 or bf16 before a sum."""
         axes = x.axes(dims)
         if not axes:
             return x
@@ -209,7 +209,7 @@ class Network(Definition):
         return self.slice(x, [-amount for amount in before], shape, [1] * x.ndim, mode, fill)
 
     def gather(self, x: Tensor, dim: int, indices: Tensor) -> Tensor:
-        """`indices`, of any shape, take the place of one axis."""
+        """The elements at `indices`, whose shape takes the place of one axis."""
         shape = x.shape_with(dim, *indices.shape)
         return self.add("gather", x, indices, x.axis(dim), shape=shape)
 

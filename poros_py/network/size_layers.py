@@ -101,7 +101,10 @@ class SizeLayers:
         return functools.reduce(functools.partial(self._net.elementwise, operation), operands)
 
     def _as_integer_division(self, rounded: Any) -> Size:
-        """PyTorch scales sizes in float64, which an engine lacks; integers must do the same."""
+        """A rounded multiple of a size, as a division of integers.
+
+        PyTorch scales sizes in float64, which an engine lacks; integers must do the same.
+        """
         ratio = _as_ratio(rounded.args[0])
         dividend, divisor = (Size(part, self._net.ranges) for part in ratio.as_numer_denom())
         up = type(rounded).__name__ == "CeilToInt"

@@ -71,7 +71,7 @@ class BaseTensor:
         return self._casts[dtype]
 
     def widened(self) -> Self:
-        """In float32, unless it is already: PyTorch computes fp16, bf16 and integers in it."""
+        """The tensor in float32, in which PyTorch computes fp16, bf16 and integers."""
         return self.to(torch.float32)
 
     def reshape(self, shape: Sequence[SizeLike] | SizeLike, *more: SizeLike) -> Self:
@@ -90,7 +90,7 @@ class BaseTensor:
         return self.net.add("shuffle", self, shape=sizes, inputs=target, zero_is_placeholder=False)
 
     def with_rank(self, rank: int) -> Self:
-        """With axes of size 1 in front, up to this rank."""
+        """The tensor with axes of size 1 in front, up to this rank."""
         return self.reshape([1] * (rank - self.ndim) + list(self.shape))
 
     def unsqueeze(self, dim: int) -> Self:

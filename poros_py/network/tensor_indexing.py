@@ -50,7 +50,7 @@ def index_select(x: T, dim: int, index: T | torch.Tensor | Sequence[int]) -> T:
 
 
 def chunk(x: T, chunks: int, dim: int = 0) -> list[T]:
-    """As PyTorch splits: the last part may be shorter, and there may be fewer than were asked."""
+    """Splits as PyTorch does: the last part may be shorter, and there may be fewer."""
     size = x.shape[dim]
     length = (size + chunks - 1) // chunks
     starts = [length * index for index in range(chunks) if length * index < size]

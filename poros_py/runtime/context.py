@@ -87,7 +87,7 @@ class Context:
         self.changes_of_shape += 1
 
     def enqueue(self, tensors: Sequence[torch.Tensor], scratch: torch.Tensor, stream: int) -> None:
-        """`tensors` are the inputs and then the outputs, each dense and aligned."""
+        """Enqueues a call on the inputs and then the outputs, each dense and aligned."""
         raw, spec = self.raw, self._spec
         raw.set_device_memory(scratch.data_ptr(), self.scratch_bytes)
         for name, tensor in zip((*spec.inputs, *spec.outputs), tensors, strict=True):

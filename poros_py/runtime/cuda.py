@@ -35,7 +35,7 @@ def use_device(index: int) -> None:
 
 
 def copy_bytes(target: int, source: int, count: int, stream: int) -> None:
-    """Within one GPU, in half the host's time that `Tensor.copy_` takes."""
+    """Copies within one GPU, in half the host's time that `Tensor.copy_` takes."""
     if count:
         _checked(driver.cuMemcpyDtoDAsync(target, source, count, stream))
 

@@ -15,7 +15,7 @@ MAX_REMEMBERED_SHAPES = 1024
 
 
 class Dispatcher:
-    """Is called as the source model is. `home` is where results go if no tensor is passed."""
+    """Takes calls as the source does. `home` is where results go if no tensor is passed."""
 
     def __init__(
         self, signature: Signature, executables: Sequence[Executable], home: torch.device

@@ -38,7 +38,7 @@ class ExecutionPool:
         self._ended.record(stream)
 
     def wait(self) -> None:
-        """Until the last call has ended. A queued call may still read its context's settings."""
+        """Waits for the last call to end. A queued call may still read its context's settings."""
         if self._ended is not None:
             self._ended.wait()
 

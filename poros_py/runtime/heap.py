@@ -7,12 +7,12 @@ from poros_py.graph.torch_private import forget_shape_envs
 
 
 def return_free_pages() -> None:
-    """glibc would keep what TensorRT has freed, in a separate arena for each thread."""
+    """Returns freed memory to the system. glibc would keep it, in an arena for each thread."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def trim_heap() -> None:
-    """After a compile. PyTorch would keep each trace's sizes."""
+    """Frees what a compile has done with. PyTorch would keep each trace's sizes."""
     forget_shape_envs()
     return_free_pages()

@@ -25,7 +25,10 @@ class LoadedKernels:
 
     @property
     def is_due_for_check(self) -> bool:
-        """Only saving a cache shows whether it has grown, and each save leaks 0.15 MB."""
+        """Whether to look if the cache has grown.
+
+        Only saving a cache shows whether it has grown, and each save leaks 0.15 MB.
+        """
         return not self.loans % _LOANS_PER_CHECK
 
     @property

@@ -46,7 +46,7 @@ def _own_code() -> str:
 
 
 def encoded_program(saved: SavedProgram, name_of: Callable[[Weight], str]) -> Any:
-    """`name_of` gives a weight's place in the file."""
+    """The program as JSON values. `name_of` gives a weight's place in the file."""
 
     def argument(value: Any) -> Any:
         if isinstance(value, Block):
@@ -79,7 +79,7 @@ def encoded_program(saved: SavedProgram, name_of: Callable[[Weight], str]) -> An
 def decoded_program(
     data: Any, overrides: Overrides, tensor_named: Callable[[str, bool], torch.Tensor]
 ) -> SavedProgram:
-    """`tensor_named` is also told whether the tensor is complex."""
+    """The program from JSON values. `tensor_named` is also told if the tensor is complex."""
 
     def argument(value: Any) -> Any:
         match value:

@@ -57,7 +57,7 @@ class Call:
         return dataclasses.replace(self, arguments={**self.arguments, **values})
 
     def mapped(self, function: Callable[[torch.Tensor], Any], names: Any = None) -> "Call":
-        """With the function applied to each tensor of these arguments, or of all."""
+        """The call with the function applied to each tensor of these arguments, or of all."""
         chosen = {k: v for k, v in self.arguments.items() if names is None or k in names}
         return self.changed(pytree.tree_map_only(torch.Tensor, function, chosen))
 

@@ -44,7 +44,7 @@ def calls_in(cases: Sequence[Case], ops: Sequence[OpOverload]) -> list[Call]:
 
 
 def _likely_entries(op: OpOverload) -> list[Any]:
-    """Those with the op's name first, then those with a part of it."""
+    """The OpInfo entries with the op's name, then those with a part of it."""
     name = op.overloadpacket.__name__.strip("_")
     wanted = [name, *(other for word, other in _ENTRY_NAMES.items() if word in name)]
 

@@ -153,7 +153,10 @@ def load_recording(folder: Path) -> Recording:
 
 
 def save_runs(folder: Path, runs: Sequence[Run]) -> None:
-    """With a `model.json` beside them, the runs make a folder that `load_recording` reads."""
+    """Writes Paddle's inputs and outputs.
+
+    With a `model.json` beside them, the runs make a folder that `load_recording` reads.
+    """
     torch.save([tuple(run) for run in runs], folder / _RUNS)
 
 

@@ -90,7 +90,10 @@ def gpu_for_worker(worker: str, gpus: int) -> int:
 
 
 def _uses_poros(session: pytest.Session) -> bool:
-    """`import poros_py` alone loads nothing more than this plugin has, so modules are looked at."""
+    """Whether the suite uses poros_py.
+
+    `import poros_py` alone loads nothing more than this plugin has, so modules are looked at.
+    """
     if _asked_for(session.config) or "poros_py.graph" in sys.modules:
         return True
     package = sys.modules["poros_py"]

@@ -33,7 +33,10 @@ class Properties:
             self._seen.clear()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Under pytest-xdist, the controller gets here with each worker's reports."""
+        """Gathers a test's properties.
+
+        Under pytest-xdist, the controller gets here with each worker's reports.
+        """
         for name, value in report.user_properties:
             if name in _NAMES:
                 self._suite.setdefault(name, set()).add(str(value))

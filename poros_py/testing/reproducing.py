@@ -113,7 +113,7 @@ def _on_host(tree: Any) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As `torch.load` reads it without running code."""
+    """The value in a form that `torch.load` reads without running code."""
     if hasattr(value, "__array__"):
         return torch.tensor(value)
     return value if isinstance(value, int | float | None) else repr(value)

@@ -130,13 +130,13 @@ def op_source(op: OpOverload) -> str:
 
 
 def _comment(text: str) -> list[str]:
-    """A schema's defaults may hold any text, which stays on comment lines."""
+    """The text as comment lines, whatever a schema's defaults hold."""
     printable = "".join(each if each.isprintable() else " " for each in text)
     return textwrap.wrap(printable, WIDTH, initial_indent="# ", subsequent_indent="#     ")
 
 
 def _call(head: str, items: Sequence[str], tail: str, brackets: str = "()") -> str:
-    """On one line if it fits, or else with an item on each."""
+    """A call's source: on one line if it fits, or else with an item on each."""
     line = f"{head}{brackets[0]}{', '.join(items)}{brackets[1]}{tail}"
     if len(line) <= WIDTH:
         return line

@@ -205,7 +205,10 @@ class Verifier:
         return overrides.with_torch([key], f"in an engine it is the first to diverge: {mismatch}")
 
     def _widened_from(self, overrides: Overrides, culprit: Node) -> Overrides:
-        """Where rounding errors add up over many ops, no few of them are to blame."""
+        """Keeps every op from the culprit on in float32.
+
+        Where rounding errors add up over many ops, no few of them are to blame.
+        """
         key, precision = key_of(culprit), self._options.precision
         if key not in overrides.in_float32:
             return overrides

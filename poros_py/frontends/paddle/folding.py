@@ -41,7 +41,10 @@ def _exact(item: Any) -> Ratio:
 
 
 def _factor(item: Any) -> Ratio:
-    """Also a float such as 0.1, if its error is less than the product's rounding removes."""
+    """The value as an exact factor of a size.
+
+    Also a float such as 0.1, if its error is less than the product's rounding removes.
+    """
     if isinstance(item, float):
         meant = Fraction(item).limit_denominator(_MAX_EXACT_TERM)
         is_small = abs(meant.numerator) <= _MAX_EXACT_TERM

@@ -251,7 +251,7 @@ def _only(wanted: Sequence[bool], values: Sequence[Value]) -> list[Value]:
 
 
 def _truth(condition: Value) -> bool | None:
-    """None where it cannot be told before the model runs."""
+    """The condition's value, or None if it cannot be told before the model runs."""
     if isinstance(condition, Known) and condition.is_constant:
         return bool(condition.items[0])
     return None if is_recording() else bool(condition)

@@ -62,7 +62,10 @@ def read_weights(
 
 
 def _as_declared(weights: dict[str, torch.Tensor], parameter: Parameter) -> torch.Tensor:
-    """PaddleSlim stores a vector of scales as a row, and a quantised float weight as int8."""
+    """The weight in the shape and dtype that the program declares.
+
+    PaddleSlim stores a vector of scales as a row, and a quantised float weight as int8.
+    """
     name, found = parameter.name, weights[parameter.name]
     if name.endswith(("@scale", "@zero_point")) and found.numel() == math.prod(parameter.shape):
         return found.view(parameter.shape)

@@ -160,7 +160,10 @@ class _Reader:
         )
 
     def block(self, raw: dict[str, Any], outer: dict[int, int], depth: int) -> Block:
-        """`outer` maps each visible id to the id under which its value is kept."""
+        """Reads a block of ops.
+
+        `outer` maps each visible id to the id under which its value is kept.
+        """
         if depth > MAX_NESTING:
             raise _too_deep()
         scope = dict(outer)

@@ -31,7 +31,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Fixed:
-    """None, a string, a device, or a variable that is not set."""
+    """A value that no tensor holds: None, a string, a device, or a variable that is not set."""
 
     value: Any
 

@@ -39,7 +39,9 @@ class Interpreted(torch.nn.Module):
         results: Sequence[Any],
         module: Any,
     ) -> None:
-        """`parameters` are the schema's, by unique names, and `results` the types of the outputs.
+        """Wraps a TorchScript program.
+
+        `parameters` are the schema's, by unique names, and `results` the types of the outputs.
 
         `module` is the native one, if any.
         """

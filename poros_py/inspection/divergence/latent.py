@@ -18,7 +18,10 @@ _NOTICEABLE = 1e-4
 
 
 def latent_differences(pairing: Pairing) -> Iterator[str]:
-    """A note for each. They are no divergences, as the model may never make such values."""
+    """Notes on ops that would differ for other values.
+
+    A note for each. They are no divergences, as the model may never make such values.
+    """
     comparer, tried = Comparer(pairing), set()
     for step, match in pairing.matches.items():
         ours, theirs = pairing.work(match.a, True), pairing.work(step, True)

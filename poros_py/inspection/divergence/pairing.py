@@ -201,6 +201,6 @@ class Pairing:
 
 
 def _epsilon(trace: Trace) -> float:
-    """That of the coarsest dtype that the model computes in, and at least float32's."""
+    """The epsilon of the coarsest dtype that the model computes in, and at least float32's."""
     dtypes = {step.dtype for step in trace.live} | {torch.float32}
     return max(torch.finfo(each).eps for each in dtypes if each and each.is_floating_point)

@@ -75,7 +75,7 @@ class Step:
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        """By the names in the op's schema, defaults included."""
+        """The op's arguments by the names in its schema, defaults included."""
         if not isinstance(self.op, OpOverload) or not self.operands:
             return dict(zip(("self", "index"), self.args, strict=False))
         return {

@@ -116,7 +116,7 @@ def _pair_small(ours: Sequence[Slot], theirs: Sequence[Slot]) -> Iterator[Transf
 
 
 def _pair_unique(ours: Sequence[Slot], theirs: Sequence[Slot]) -> Iterator[Transfer]:
-    """Those that are out of order, and the only ones left of their role and shape."""
+    """Pairs weights that are out of order, and the only ones left of their role and shape."""
     for slot in ours:
         a, b = (
             [x for x in side if (x.role, x.shape) == (slot.role, slot.shape)]

@@ -141,7 +141,7 @@ def _slots(model: Any, inputs: Any, kwargs: Any) -> tuple[list[Slot], Mapping[st
 
 
 def _role_in(port: Any, name: str) -> str:
-    """For a weight that was not seen in use, what the class of its module says."""
+    """The role of a weight that was not seen in use, by the class of its module."""
     module = port
     for part in name.split(".")[:-1]:
         module = getattr(module, part, None)

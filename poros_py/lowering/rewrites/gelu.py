@@ -67,7 +67,10 @@ def _gelu(x: Tensor, kind: str) -> Tensor:
 
 
 def gelu_in_product(rewriter: Rewriter, node: Node) -> bool:
-    """TensorRT fuses one tanh of a polynomial into the matmul, if that has two axes."""
+    """Writes GELU so that it fuses into the matmul before it.
+
+    TensorRT fuses one tanh of a polynomial into the matmul, if that has two axes.
+    """
     if node.target is not aten.gelu.default or not is_half(node):
         return False
     product = source_of(node.args[0])

@@ -28,11 +28,11 @@ class Rewriter:
         return bounds(size, self._legalizer.ranges)[1]
 
     def replace(self, node: Node, function: Callable[..., Any], *args: Any) -> bool:
-        """With `function(*args)`, unless some of that does not convert."""
+        """Replaces the node with `function(*args)`, unless some of that does not convert."""
         return self._legalizer.replace([node], function, args)
 
     def replace_all(self, nodes: list[Node], function: Callable[..., Any], *args: Any) -> bool:
-        """With the function's several results. `nodes` are in the graph's order."""
+        """Replaces nodes, given in the graph's order, with the function's several results."""
         return self._legalizer.replace(nodes, function, args)
 
 

@@ -22,7 +22,10 @@ _PRODUCT_ROWS = 8
 
 
 def mean_as_product(rewriter: Rewriter, node: Node) -> bool:
-    """TensorRT's reduction reads a large map, whose channels lie last, at a tenth of the speed."""
+    """Computes a large global average as a matmul.
+
+    TensorRT's reduction reads a large map, whose channels lie last, at a tenth of the speed.
+    """
     if not is_half(node) or not _is_mean_of_maps(node):
         return False
     x = node.all_input_nodes[0]

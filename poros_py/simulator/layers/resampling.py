@@ -81,7 +81,10 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
 
 @evaluates("GRID_SAMPLE", in_float32=True)
 def grid_sample(layer: Layer, x: Tensor, grid: Tensor) -> Tensor:
-    """TensorRT implements ONNX's GridSample, which takes its definition from PyTorch's."""
+    """Samples at a grid's points.
+
+    TensorRT implements ONNX's GridSample, which takes its definition from PyTorch's.
+    """
     if layer["sample_mode"] not in _GRID_BORDERS:
         raise Fault(f"a grid sample has no {layer['sample_mode']} mode")
     mode = _GRID_INTERPOLATIONS[layer["interpolation_mode"]]

@@ -15,7 +15,7 @@ def constant(layer: Layer) -> Tensor:
 
 @evaluates("WEIGHT_PARTS")
 def weight_parts(layer: Layer) -> Tensor:
-    """Not TensorRT's: it stands for an input that the runtime binds."""
+    """The value of an input that the runtime binds. TensorRT has no such layer."""
     value: Tensor = layer["parts"].value(torch.device("cpu"))
     return value
 

@@ -32,7 +32,7 @@ _RANKING = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode"
 
 
 class Verdict(enum.IntEnum):
-    """From best to worst. An entry's verdict is its worst sample's."""
+    """How a sample fared, from best to worst. An entry's verdict is its worst sample's."""
 
     NO_SAMPLES = enum.auto()
     CONSTANT = enum.auto()
@@ -174,7 +174,10 @@ def _differences(compilation: Compilation) -> Iterator[str]:
 
 
 def _second_opinion(request: CompileInputs, inputs: Sequence[torch.Tensor]) -> list[Any]:
-    """On the CPU, in wider floats: half kernels round at each step, and devices differ on ties."""
+    """PyTorch's results, computed another way.
+
+    On the CPU, in wider floats: half kernels round at each step, and devices differ on ties.
+    """
     widened = [each.to("cpu", _WIDER.get(each.dtype, each.dtype), copy=True) for each in inputs]
     args, kwargs = request.signature.arguments(widened)
     with torch.no_grad():

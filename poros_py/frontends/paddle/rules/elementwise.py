@@ -67,7 +67,10 @@ for _op in [*_BINARY, *_BINARY_AS_IN_TORCH.split()]:
 
 
 def in_dtype(value: Scalar, dtype: torch.dtype) -> Scalar:
-    """Paddle casts a scalar to the tensor's type, where PyTorch would promote the tensor."""
+    """The scalar in the tensor's dtype.
+
+    Paddle casts a scalar to the tensor's type, where PyTorch would promote the tensor.
+    """
     if isinstance(value, Tensor):
         return value.to(dtype)
     if dtype.is_floating_point or dtype.is_complex or not is_number(value):

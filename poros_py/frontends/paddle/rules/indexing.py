@@ -8,7 +8,10 @@ from poros_py.frontends.paddle.registry import paddle_rule
 
 
 def _from_start(index: Tensor, size: int) -> Tensor:
-    """Paddle counts a negative index from the end in ops where PyTorch refuses one."""
+    """The index, counted from the start of its axis.
+
+    Paddle counts a negative index from the end in ops where PyTorch refuses one.
+    """
     index = index.to(torch.int64)
     return torch.where(index < 0, index + size, index)
 

@@ -31,7 +31,10 @@ def sigmoid_cross_entropy(
 def cross_entropy_with_softmax(
     x: Tensor, label: Tensor, *, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> tuple[Tensor, Tensor]:
-    """Paddle's softmax takes a logit as at most 64 below the largest."""
+    """The softmax and its cross-entropy.
+
+    Paddle's softmax takes a logit as at most 64 below the largest.
+    """
     if use_softmax:
         x = (x - x.amax(axis, keepdim=True)).clamp(min=-64).softmax(axis)
     logs = x.log().clamp(min=-1e20)
@@ -46,7 +49,10 @@ def cross_entropy_with_softmax(
 def nll_loss(
     x: Tensor, label: Tensor, weight: Tensor | None, *, ignore_index: int, reduction: str
 ) -> Tensor:
-    """Where every label is ignored the mean is 0, and in PyTorch NaN."""
+    """The negative log-likelihood.
+
+    Where every label is ignored the mean is 0, and in PyTorch NaN.
+    """
     is_ignored = label == ignore_index
     label = label.masked_fill(is_ignored, 0)
     weights = (x.new_ones(label.shape) if weight is None else weight[label]) * ~is_ignored

@@ -57,7 +57,10 @@ def max_pool_with_index(
     adaptive: bool,
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Paddle saves adaptive max pooling as this op."""
+    """Max pooling with the positions of the maxima.
+
+    Paddle saves adaptive max pooling as this op.
+    """
     rank = x.dim() - 2
     if global_pooling or adaptive:
         sizes = [1] * rank if global_pooling else kernel_size
@@ -78,7 +81,10 @@ def _adaptive(x: Tensor, sizes: list[int], is_max: bool) -> Tensor:
 
 
 def _windows_agree(kernel: list[int], strides: list[int], pads: list[int], ceil_mode: bool) -> bool:
-    """PyTorch limits the padding, and drops a last window that holds none of the input."""
+    """Whether PyTorch's pooling has the same windows as Paddle's.
+
+    PyTorch limits the padding, and drops a last window that holds none of the input.
+    """
     return all(
         amount <= k // 2 and (not ceil_mode or amount + stride <= k)
         for k, stride, amount in zip(kernel, strides, pads, strict=True)

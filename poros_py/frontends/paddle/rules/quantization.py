@@ -50,7 +50,10 @@ def quantize_linear(
     is_test: bool = True,
     only_observer: bool = False,
 ) -> Tensor:
-    """Paddle's kernels ignore the zero point and `qmin`."""
+    """Quantises by a scale.
+
+    Paddle's kernels ignore the zero point and `qmin`.
+    """
     if only_observer:
         return x
     if not is_test:

@@ -43,7 +43,10 @@ def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Callabl
         keepdim: bool,
         reduce_all: bool = False,
     ) -> Tensor:
-        """Some of these ops take their axes as an operand, and some as an attribute."""
+        """Reduces over the op's axes.
+
+        Some of these ops take their axes as an operand, and some as an attribute.
+        """
         return function(x, _axes(x, axes or axis or [], reduce_all), keepdim)
 
     return rule

@@ -74,7 +74,10 @@ def _scaled(size: int, factor: float) -> int:
 
 
 def _scales_agree(x: Tensor, sizes: list[int], scales: list[float]) -> bool:
-    """PyTorch ignores a fractional scale that happens to keep a size, or to double it."""
+    """Whether PyTorch resizes by the same scales as Paddle.
+
+    PyTorch ignores a fractional scale that happens to keep a size, or to double it.
+    """
     return all(
         not 1 < factor < 3 or factor == 2 or (is_number(size) and size not in (old, 2 * old))
         for old, size, factor in zip(x.shape[2:], sizes, scales, strict=False)

@@ -22,7 +22,7 @@ class _Cut(NamedTuple):
     """A dropped axis is indexed by `start` alone: -1 is saved with an end of 0."""
 
     def bounds(self) -> tuple[int | None, int | None, int]:
-        """For a negative step, the bounds on the flipped axis."""
+        """The slice's bounds: for a negative step, those on the flipped axis."""
         start, end = as_int(self.start), as_int(self.end)
         if self.step < 0:
             start, end = -1 - start, -1 - end
@@ -34,7 +34,10 @@ class _Cut(NamedTuple):
         )
 
     def position(self, x: Tensor) -> Tensor:
-        """For a position held in a tensor, which need not be read to be used."""
+        """The position on the axis.
+
+        For a position held in a tensor, which need not be read to be used.
+        """
         start = torch.as_tensor(self.start).to(torch.int64).reshape(1)
         return torch.where(start < 0, start + x.shape[self.axis], start)
 
