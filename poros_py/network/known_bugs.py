@@ -35,6 +35,7 @@ AVERAGE_MISCOUNTS_PADDING = Bug("Average pools that differ only in counting padd
 MAXIMUM_LOSES_NAN = Bug("MAX and MIN keep the first operand's NaN alone, or in fp16 the second's")
 POOLING_SKIPS_NAN = Bug("Max pooling skips NaN")
 REDUCTION_SKIPS_NAN = Bug("A MAX or MIN reduction skips NaN")
+REDUCTION_OF_ONE_MISREADS = Bug("A reduction over an axis of size 1 misreads a rolled operand")
 CLIP_LOSES_NAN = Bug("CLIP turns NaN into its lower bound")
 
 # Failures to build, load or run

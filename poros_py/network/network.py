@@ -135,6 +135,8 @@ class Network(Definition):
             return self.reduce(operation, x.to(torch.int32), axes, keepdim).to(torch.bool)
         kept = [(1 if axis in axes else size) for axis, size in enumerate(x.shape)]
         shape = [size for axis, size in enumerate(kept) if keepdim or axis not in axes]
+        if all(x.shape[axis].is_always(1) for axis in axes):
+            return x.reshape(shape)  # Which avoids REDUCTION_OF_ONE_MISREADS.
         if x.value is not None and operation == Reduction.PROD and len(axes) == 1:
             return self.constant(x.value.prod(axes[0], keepdim, dtype=x.dtype))
         return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)

@@ -85,3 +85,11 @@ def test_reduced_precision_does_not_overflow(precision):
         )
 
     check(reduce, (torch.rand(2, 8) * 100, torch.rand(4096, 8) * 10), precision=precision)
+
+
+def test_an_axis_of_one_after_a_roll():
+    def reductions(x):
+        steps = (column := x[:, None]) - column.roll(1, 0)
+        return steps.amax(1), steps.sum(1), (column != column.roll(1, 0)).any(1)
+
+    check(reductions, (torch.randint(3, (12,)).float(),))

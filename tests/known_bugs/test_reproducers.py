@@ -182,6 +182,17 @@ def test_a_reduction_with_nan():
     assert run(lambda net, x: net.add("reduce", x, Reduction.MAX, 12, True), WITH_NAN).isnan().all()
 
 
+@reproduces("REDUCTION_OF_ONE_MISREADS")
+def test_a_reduction_over_one_element():
+    def make(net, x):
+        column = x.unsqueeze(1)
+        rolled = net.concat([column.slice(0, 11, 1), column.slice(0, 0, 11)], 0)
+        return net.add("reduce", column - rolled, Reduction.MAX, 2, False)
+
+    x = torch.randn(12)
+    assert_matches(run(make, x), x - x.roll(1))
+
+
 @reproduces("CLIP_LOSES_NAN")
 def test_a_clip_of_nan():
     result = run(lambda net, x: net.activation(x, Activation.CLIP, alpha=0, beta=2), WITH_NAN)
