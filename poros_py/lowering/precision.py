@@ -8,6 +8,7 @@ reductions accumulate in float32 whatever they are given.
 A mask such as -1e4 or -1e9 is added in float32: in 11 bits it would swallow the scores.
 """
 
+import dataclasses
 import math
 import operator
 from collections.abc import Container
@@ -32,6 +33,8 @@ from poros_py.graph.types import (
     type_of,
 )
 from poros_py.network.translation import why_not
+from poros_py.options import Options
+from poros_py.overrides import Overrides
 
 # fmt: off
 MATMULS_AND_CONVOLUTIONS = frozenset({
@@ -56,6 +59,23 @@ _SMALLEST_MASK = 1000
 
 def op_name(node: Node) -> str:
     return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+
+
+def resolved(options: Options, overrides: Overrides) -> Options:
+    """The options with the chosen precision in place of "auto", which starts from fp16."""
+    if options.precision != "auto":
+        return options
+    return dataclasses.replace(options, precision=overrides.precision or "fp16")
+
+
+def mark_arithmetic(graph: Graph, options: Options, overrides: Overrides) -> None:
+    """Tells the nodes whose matmuls are not to be computed as their network's others are."""
+    for node in graph.nodes:
+        if place_of(node) is Place.ENGINE and node.target is not operator.getitem:
+            if key_of(node) in overrides.in_float32:
+                node.meta["exact_float32"] = key_of(node) not in overrides.in_tf32
+            if overrides.accumulation:
+                node.meta["accumulates_fp32"] = True
 
 
 def apply_precision(
