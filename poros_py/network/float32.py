@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from poros_py.network.binding import IS_RTX
 from poros_py.network.size import Size
 from poros_py.network.tensor import Tensor
 from poros_py.network.weight_parts import WeightParts, step_by_output
@@ -39,7 +40,7 @@ def exact_matmul(product: Product, a: Tensor, b: Tensor, summed: Summed) -> Tens
     A high part passes through that whole and a low part holds the rest; low times low is
     negligible. The other three are one longer matmul, which avoids SHARED_MATMUL_OPERAND.
     """
-    if a.dtype != torch.float32 or not a.net.exact_float32:
+    if not _needs_split(a):
         return product(a, b)
     first = _Operand(a, ("low", "high", "high"), summed.first, _matmul_parts)
     second = _Operand(b, ("high", "low", "high"), summed.second, _matmul_parts)
@@ -51,7 +52,7 @@ def exact_convolution(product: Product, x: Tensor, kernel: Tensor, groups: int) 
 
     Truncation shrinks every sum alike, and the batch norms of a deep network amplify that.
     """
-    if x.dtype != torch.float32 or not x.net.exact_float32:
+    if not _needs_split(x):
         return product(x, kernel)
     product = _unfused(product)
     x_high, x_rest = _leading_bits(x)
@@ -74,6 +75,11 @@ def exact_convolution(product: Product, x: Tensor, kernel: Tensor, groups: int) 
         return x_high.slice(1, *span) if span else x_high
 
     return corrections + _in_pieces(product, channels, weights("leading"), x.shape[1], terms)
+
+
+def _needs_split(x: Tensor) -> bool:
+    """Classic TensorRT needs none: it obeys the builder's flag."""
+    return IS_RTX and x.dtype == torch.float32 and x.net.exact_float32
 
 
 class _Operand:
