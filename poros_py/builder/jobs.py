@@ -41,6 +41,7 @@ def job_of(
         "exact_float32": network.exact_float32,
         "workspace_bytes": settings.workspace_bytes,
         "describes_layers": settings.describes_layers,
+        "timing_cache": settings.timing_cache,
     }
 
 

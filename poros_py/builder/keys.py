@@ -9,7 +9,7 @@ import os
 import platform
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,8 @@ class Settings:
     describes_layers: bool = False
     version: int = 1
     """Of `replay.config_of`."""
+    timing_cache: str | None = field(default=None, repr=False)
+    """The path of classic TensorRT's."""
 
 
 class Keys(NamedTuple):

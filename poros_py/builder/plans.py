@@ -5,12 +5,15 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+import torch
+
 from poros_py import replay
 from poros_py.builder import workers
 from poros_py.builder.cache import DiskCache
 from poros_py.builder.jobs import job_of, release_pages
-from poros_py.builder.keys import Keys, Settings, keys_of
+from poros_py.builder.keys import Keys, Settings, keys_of, machine_key
 from poros_py.builder.limits import Limits, weight_bytes, worker_count
+from poros_py.builder.timing_cache import timing_cache
 from poros_py.builder.workers import Verdict
 from poros_py.network.binding import IS_RTX, LOGGER, trt
 from poros_py.network.definition import builder
@@ -31,9 +34,14 @@ class Builder:
     """Makes plans. `known` holds plans and kernels by their keys, as a saved file does."""
 
     def __init__(self, options: Options, known: Mapping[str, Any]) -> None:
-        self.settings = Settings(options.workspace_bytes, options.describes_layers)
         self._device = options.device
         self._cache = DiskCache.configured() if options.cache else None
+        timings = None
+        if self._cache and not IS_RTX:  # RTX times nothing as it builds.
+            timings = str(self._cache.folder / f"{machine_key(self._device)}.timings")
+        self.settings = Settings(
+            options.workspace_bytes, options.describes_layers, timing_cache=timings
+        )
         self._known = dict(known)
         self._new: set[str] = set()
         self._stale: set[str] = set()
@@ -157,7 +165,10 @@ class Builder:
         with closing(results):
             yield from ((away[position], result) for position, result in results)
         for index in sorted(set(range(len(networks))) - set(away)):
-            yield index, build_here(networks[index], self.settings)
+            # Classic TensorRT builds for the current GPU. -1 leaves that as it is.
+            with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+                result = build_here(networks[index], self.settings)
+            yield index, result
 
 
 def build_here(network: NetworkRecord, settings: Settings) -> bytes | Verdict:
@@ -170,5 +181,7 @@ def build_here(network: NetworkRecord, settings: Settings) -> bytes | Verdict:
     except replay.NotReplayed as error:
         return workers.refusal(str(error))
     maker = builder() if network.native else maker  # A network is built by its own builder.
-    plan = maker.build_serialized_network(raw, replay.config_of(trt, maker, job))
+    config = replay.config_of(trt, maker, job)
+    with timing_cache(config, settings.timing_cache):
+        plan = maker.build_serialized_network(raw, config)
     return workers.refusal(LOGGER.take_errors()) if plan is None else bytes(plan)

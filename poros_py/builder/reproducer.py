@@ -68,6 +68,7 @@ def write_reproducer(
         return None
     job = job_of(network, settings or Settings(), _digits)
     layers = job.pop("layers")
+    del job["timing_cache"]  # A path of this machine.
     job |= {"package": trt.__name__, "version": trt.__version__, "seen": seen}
     job["loads"] = torch.cuda.is_initialized()
     # One layer a line. Each is a string literal, so no name or message can become code.

@@ -19,6 +19,7 @@ from multiprocessing.reduction import recv_handle
 from typing import Any, BinaryIO
 
 from poros_py import replay
+from poros_py.builder.timing_cache import timing_cache
 
 IDLE_SECONDS = 60
 """After this long without a job, it ends."""
@@ -77,7 +78,8 @@ def _build(
         messages.insert(0, ("ERROR", f"the network cannot be made from its records: {error}"))
         return False
     config = replay.config_of(trt, builder, job)
-    return bool(builder.build_serialized_network_to_stream(network, config, Writer()))
+    with timing_cache(config, job["timing_cache"]):
+        return bool(builder.build_serialized_network_to_stream(network, config, Writer()))
 
 
 def _compile_kernels(trt: Any, logger: Any, plan: BinaryIO, kernels: BinaryIO) -> bool:

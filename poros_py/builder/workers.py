@@ -226,7 +226,8 @@ def _take(device: torch.device, needs_gpu: bool = False) -> _Worker:
     gpu = ""
     if device.type == "cuda" and (needs_gpu or not IS_RTX):
         gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-    environment = {"CUDA_VISIBLE_DEVICES": gpu}
+    # Classic TensorRT needs a GPU to build, even for the simulator.
+    environment = {"CUDA_VISIBLE_DEVICES": gpu} if gpu or IS_RTX else {}
     environment |= {name: value for name, value in os.environ.items() if name.startswith("NVIDIA_")}
     with contextlib.suppress(IndexError):
         while worker := _idle.pop():
