@@ -33,6 +33,9 @@ class Options:
     cache: bool = False
     tune: bool = False
     checks: bool = False
+    tolerance: float | None = None
+    """The relative L2 error that verification allows, in place of the precision's own."""
+    accumulate_fp32: bool = False
     workspace_bytes: int | None = None
     min_ops: int | None = None
     """The fewest that an engine may have, in place of the default rule."""

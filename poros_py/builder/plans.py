@@ -1,7 +1,7 @@
 """Finds or builds the plan of each network."""
 
 import json
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -34,6 +34,8 @@ class Builder:
     """Makes plans. `known` holds plans and kernels by their keys, as a saved file does."""
 
     def __init__(self, options: Options, known: Mapping[str, Any]) -> None:
+        self.meanwhile: Iterator[object] = iter(())
+        """Other work for this thread, which is done a step at a time while workers build."""
         self._device = options.device
         self._cache = DiskCache.configured() if options.cache else None
         timings = None
@@ -160,7 +162,7 @@ class Builder:
         count = worker_count(max(map(weight_bytes, networks), default=0))
         away = [i for i, network in enumerate(networks) if count and network.native is None]
         results = workers.build_in_workers(
-            [networks[i] for i in away], self.settings, self._device, count
+            [networks[i] for i in away], self.settings, self._device, count, (), self.meanwhile
         )
         with closing(results):
             yield from ((away[position], result) for position, result in results)

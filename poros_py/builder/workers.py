@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from pathlib import Path
@@ -195,13 +195,16 @@ def build_in_workers(
     device: torch.device,
     count: int,
     plans: Sequence[Any] = (),
+    meanwhile: Iterable[object] = (),
 ) -> Generator[tuple[int, Any], None, None]:
     """Yields each network's index, with its plan or a `Verdict`, as soon as that is known.
 
-    Given their `plans`, it yields their kernels for the device instead.
+    Given their `plans`, it yields their kernels for the device instead. In place of waiting, it
+    takes steps of `meanwhile`.
     """
     waiting, busy = list(range(len(networks))), dict[int, _Worker]()
     allowed = 1  # Another is started only if a build outlasts the time that starting takes.
+    steps = (True for _ in meanwhile)
     try:
         while waiting or busy:
             while waiting and len(busy) < allowed:
@@ -209,7 +212,10 @@ def build_in_workers(
                 with _explained():
                     busy[index] = _take(device, needs_gpu=bool(plans))
                     busy[index].begin(networks[index], settings, plans[index] if plans else None)
-            if not wait([each.connection for each in busy.values()], _POLL_SECONDS):
+            # Long work waits until all that can be built side by side has begun.
+            has_worked = (not waiting or allowed == count) and next(steps, False)
+            seconds = 0 if has_worked else _POLL_SECONDS
+            if not wait([each.connection for each in busy.values()], seconds):
                 allowed = count
             for index, worker in list(busy.items()):
                 if (result := worker.result()) is not None:

@@ -14,7 +14,7 @@ import torch
 from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError, first_line
 from poros_py.graph.signature import Signature
-from poros_py.options import Options
+from poros_py.options import PRECISIONS, Options
 from poros_py.overrides import Overrides
 from poros_py.report import Agreement
 from poros_py.saving import graphs
@@ -56,6 +56,8 @@ def write_model(file: BinaryIO, saved: Saved) -> None:
         },
         "options": {
             "precision": options.precision,
+            "tolerance": options.tolerance,
+            "accumulate_fp32": options.accumulate_fp32,
             "fallback": options.fallback,
             "torch_ops": sorted(options.torch_ops),
             "cuda_graphs": options.cuda_graphs,
@@ -137,6 +139,8 @@ def _captured(document: Any, reader: graphs.GraphReader, device: torch.device) -
             device,
             executor="gpu" if device.type == "cuda" else "simulator",
             precision=options["precision"],
+            tolerance=options.get("tolerance"),
+            accumulate_fp32=options.get("accumulate_fp32", False),
             fallback=options["fallback"],
             torch_ops=options["torch_ops"],
             cuda_graphs=options["cuda_graphs"],
@@ -157,10 +161,23 @@ def _encoded_overrides(overrides: Overrides) -> dict[str, Any]:
         "in_float32": sorted(overrides.in_float32.items()),
         "skipped_rewrites": sorted(overrides.skipped_rewrites),
         "cuts": sorted(overrides.cuts.items()),
+        "in_tf32": sorted(overrides.in_tf32),
+        "accumulation": overrides.accumulation,
+        "precision": overrides.precision,
+        "precision_reason": overrides.precision_reason,
     }
 
 
 def _decoded_overrides(data: Any) -> Overrides:
-    skipped = frozenset(data["skipped_rewrites"])
-    cuts = dict(data.get("cuts", ()))  # Version 1 has none.
-    return Overrides(dict(data["in_torch"]), dict(data["in_float32"]), skipped, cuts)
+    if data.get("precision") not in PRECISIONS:
+        raise ValueError(f"{data['precision']!r} is no precision")
+    return Overrides(
+        dict(data["in_torch"]),
+        dict(data["in_float32"]),
+        frozenset(data["skipped_rewrites"]),
+        cuts=dict(data.get("cuts", ())),  # Version 1 has none of the rest.
+        in_tf32=frozenset(data.get("in_tf32", ())),
+        accumulation=str(data.get("accumulation", "")),
+        precision=data.get("precision"),
+        precision_reason=str(data.get("precision_reason", "")),
+    )
