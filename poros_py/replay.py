@@ -191,13 +191,12 @@ def config_of(trt: Any, builder: Any, job: dict[str, Any]) -> Any:
     return config
 
 
-def runtime_config_of(trt: Any, engine: Any) -> Any:
+def runtime_config_of(trt: Any, engine: Any, specializes: bool = False) -> Any:
     """TensorRT-RTX's settings for an engine's contexts. The caller provides scratch memory."""
     config = engine.create_runtime_config()
     strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
     config.set_execution_context_allocation_strategy(strategy)
-    # Kernels that are swapped in later, for one shape, would never have been verified.
-    config.dynamic_shapes_kernel_specialization_strategy = (
-        trt.DynamicShapesKernelSpecializationStrategy.NONE
-    )
+    # Never LAZY, the default: kernels that are swapped in later would not have been verified.
+    when = trt.DynamicShapesKernelSpecializationStrategy
+    config.dynamic_shapes_kernel_specialization_strategy = when.EAGER if specializes else when.NONE
     return config
