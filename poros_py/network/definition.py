@@ -51,6 +51,8 @@ class Definition:
         """TensorRT's own `INetworkDefinition`. Pass a layer added to it to `wrap`."""
         self.ranges: dict[sympy.Symbol, Range] = dict(ranges)
         self.exact_float32 = exact_float32
+        self.accumulates_fp32 = False
+        """Whether the op being converted is to accumulate its fp16 matmuls in float32."""
         self.inputs: list[Tensor] = []
         self.weights: dict[int, torch.Tensor] = {}
         """Each constant by its layer's index. TensorRT holds only pointers to them."""
