@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from poros_py.network.binding import IS_RTX
 from poros_py.network.records import Layer
 
 _Function = TypeVar("_Function", bound=Callable[..., Tensor | Sequence[Tensor]])
@@ -47,7 +48,7 @@ def _widened(x: Tensor | None) -> Tensor | None:
 
 def tf32(x: Tensor) -> Tensor:
     """Rounds float32 to the nearest value with 10 bits of mantissa, as tensor cores take it."""
-    if x.dtype != torch.float32:
+    if x.dtype != torch.float32 or not IS_RTX:  # Classic TensorRT is never bound to use TF32.
         return x
     unit = 1 << _TF32_DROPPED_BITS
     rounded = (x.view(torch.int32) + unit // 2).bitwise_and_(-unit).view(torch.float32)
