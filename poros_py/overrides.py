@@ -3,6 +3,24 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sympy
+
+
+class Profiles(NamedTuple):
+    """The sizes within a variant's ranges that get kernels of their own."""
+
+    pinned: tuple[Mapping[sympy.Symbol, int], ...] = ()
+    """Each has an optimization profile whose min, opt and max are equal."""
+    batch: sympy.Symbol | None = None
+    """The size that a call may be padded along."""
+    rungs: tuple[Mapping[sympy.Symbol, int], ...] = ()
+    """Pinned too, in the engines that are proved to treat the rows of `batch` independently."""
+    warm: tuple[Mapping[sympy.Symbol, int], ...] = ()
+    """Each gets specialized kernels and a CUDA graph when the model is loaded."""
+    note: str = ""
+    """Why there are fewer than were asked for."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +39,7 @@ class Overrides:
     precision: str | None = None
     """The one that stands for "auto", once it is chosen."""
     precision_reason: str = ""
+    profiles: Profiles = field(default_factory=Profiles)
 
     def with_torch(self, keys: Iterable[int], reason: str) -> "Overrides":
         return dataclasses.replace(self, in_torch={**dict.fromkeys(keys, reason), **self.in_torch})

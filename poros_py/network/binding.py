@@ -94,22 +94,25 @@ class ContextFactory:
     """
 
     def __init__(self, engine: Any, kernels: bytes | None, cache: Any) -> None:
-        self._settings: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._settings: list[Any] = [trt.ExecutionContextAllocationStrategy.USER_MANAGED]
         self.cache = cache
         if IS_RTX:
-            config = runtime_config_of(trt, engine)
+            self._settings = [runtime_config_of(trt, engine, each) for each in (False, True)]
             if cache is None:
-                self.cache = config.create_runtime_cache()
+                self.cache = self._settings[0].create_runtime_cache()
                 if kernels and not self.cache.deserialize(kernels):
                     self.cache.reset()  # They are for another driver.
                 LOGGER.take_errors()
-            config.set_runtime_cache(self.cache)
-            self._settings = config
+            for config in self._settings:
+                config.set_runtime_cache(self.cache)
         self._engine = engine  # Set last, so that it is released last.
 
-    def create(self) -> Any:
-        """A new context, or None if that fails. The caller provides the scratch memory."""
-        return self._engine.create_execution_context(self._settings)
+    def create(self, specializes: bool = False) -> Any:
+        """A new context, or None if that fails. The caller provides the scratch memory.
+
+        One that specializes compiles kernels for each shape that it meets, which only RTX can.
+        """
+        return self._engine.create_execution_context(self._settings[-1 if specializes else 0])
 
     def kernels(self) -> bytes:
         return b"" if self.cache is None else bytes(self.cache.serialize() or b"")
