@@ -32,6 +32,7 @@ from poros_py.graph.torch_private import (
     pytree,
     storage_id,
 )
+from poros_py.graph.updates import Arguments, Outcome
 
 Phase = Mapping[Variable, Frozen]
 """The values of the variables that calls change, as they are between two calls."""
@@ -106,7 +107,7 @@ class Session:
         watcher = Watcher(stand_ins, held)
         on_data_dependent_error(lambda error: watcher.errors.append(error))
         args, kwargs = self._signature.arguments(inputs, self._reorder)
-        containers = _containers_in((*args, *kwargs.values()))
+        arguments = Arguments(self._signature.named(args, kwargs))
         with for_real():
             before = Snapshot(self._variables.reachable.holders)
         try:
@@ -118,14 +119,13 @@ class Session:
             with SymbolicLengths(), Traceable(), watcher:
                 result = model(*args, **kwargs)
             watcher.refuse_caught_errors(self._name)
-            self._refuse_changed_arguments(containers, result)
             with for_real():
                 kept = self._note_changes(before, hidden, stand_ins)
         finally:
             watcher.errors.clear()
             with for_real():
                 before.restore()
-        results = watcher.substituted(self._flattened(result))
+        results = watcher.substituted(self._flattened(arguments.outcome(result)))
         pairs = zip(keys_of(self.phase), held, strict=True)
         self.used = {variable for (variable, _), tensor in pairs if id(tensor) in watcher.used}
         return (*results, *kept)
@@ -134,13 +134,15 @@ class Session:
         paths, tree = pytree.tree_flatten_with_path(result)
         leaves, results = [], []
         for path, leaf in paths:
-            name = "output" + pytree.keystr(path)
+            name = "output" + pytree.keystr(path).removeprefix(
+                ".result" if tree.type is Outcome else ""
+            )
             if isinstance(leaf, (torch.Tensor, *SYMBOLIC_TYPES)):
                 results.append(leaf)
             elif not isinstance(leaf, (*CONSTANT_TYPES, complex)):
                 raise PorosError(
                     f"{name} of {self._name} is a {type(leaf).__name__}; return tensors, numbers, "
-                    "and lists, tuples and dicts of them (for a cache, pass use_cache=False)"
+                    "and lists, tuples, dicts and plain objects of them"
                 )
             leaves.append(leaf if isinstance(leaf, (*CONSTANT_TYPES, complex)) else Slot(name))
         self.outputs = Layout(tree, tuple(leaves))
@@ -198,23 +200,13 @@ class Session:
         self.aliases = [group for group in sharing.values() if len(group) > 1]
         return kept
 
-    def _refuse_changed_arguments(self, containers: Sequence[tuple[Any, Any]], result: Any) -> None:
-        returned = {id(container) for container, _ in _containers_in(result)}
-        for container, before in containers:
-            if id(container) not in returned and not _tensors_in(container).keys() <= before.keys():
-                kind = "dict" if isinstance(container, dict) else "list"
-                raise PorosError(
-                    f"{self._name} stores a tensor in a {kind} that it is given, which its caller "
-                    f"would not see once it is compiled; return that {kind}, or work on a copy"
-                )
-
     def _watch_sizes(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor, declared in zip(tensors, self._signature.inputs.values(), strict=True):
             for size, ours in zip(tensor.shape, declared.shape, strict=True):
                 if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                     self.env, theirs = size.node.shape_env, size.node.expr
                     low, _, high = self._signature.ranges[ours]
-                    declare_symbol(self.env, theirs, low, self.sizes[ours], high)
+                    declare_symbol(self.env, theirs, max(low, 1), self.sizes[ours], high)
                     self.rename[theirs] = ours
                     self.recorder = self.recorder or GuardRecorder(self.env)
 
@@ -222,22 +214,3 @@ class Session:
 def _is_pytorchs_own(variable: Variable) -> bool:
     """Whether it is a recurrent layer's list of its weights, which each trace renews."""
     return any(name in str(variable) for name in RECURRENT_CACHES)
-
-
-def _containers_in(value: Any) -> list[tuple[Any, dict[Any, Any]]]:
-    """Each list and dict in the value, with the tensors that it holds itself."""
-    if not isinstance(value, tuple | list | dict):
-        return []
-    items = value.values() if isinstance(value, dict) else value
-    inner = [each for item in items for each in _containers_in(item)]
-    return inner if isinstance(value, tuple) else [(value, _tensors_in(value)), *inner]
-
-
-def _tensors_in(container: Any) -> dict[Any, torch.Tensor]:
-    items = container.values() if isinstance(container, dict) else container
-    leaves = (
-        leaf
-        for item in items
-        for leaf in pytree.tree_leaves(item, is_leaf=lambda x: isinstance(x, list | dict))
-    )
-    return {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.frontends.load import load_source, parameter_names
+from poros_py.frontends.load import defaults_of, load_source, parameter_names
 from poros_py.frontends.source import DeclaredInput, Source
 from poros_py.graph.inputs import Input, example_of
+from poros_py.graph.objects import closed, opened
 from poros_py.graph.signature import Signature
 from poros_py.graph.torch_private import pytree
 
@@ -26,7 +27,7 @@ class CompileInputs:
     is_held_on_host: bool = False
     """The user has no say in where a file's weights are, so the examples go to them."""
     call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
-    """The arguments and keyword arguments as the user gave them."""
+    """The arguments and keyword arguments as the user gave them, with their objects opened."""
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Any]:
         """The user's own call, with these in place of its tensors, for the oracle.
@@ -35,9 +36,9 @@ class CompileInputs:
         """
         if self.call is None:
             return self.signature.arguments(tensors)
-        remaining = iter(tensors)
-        args, kwargs = pytree.tree_map_only(
-            (torch.Tensor, Input), lambda _: next(remaining), self.call
+        remaining = iter(self.signature.with_numbers(tensors))
+        args, kwargs = closed(
+            pytree.tree_map_only((torch.Tensor, Input), lambda _: next(remaining), self.call)
         )
         return args, kwargs
 
@@ -71,14 +72,15 @@ class CompileInputs:
         source = load_source(model, (inputs, kwargs))
         if inputs is None and not kwargs:
             inputs, kwargs = source.examples or (tuple(map(_fixed, source.inputs or ())), {})
-        args, kwargs = tuple(inputs or ()), dict(kwargs or {})
-        signature = Signature(parameter_names(source), args, kwargs)
+        args, kwargs = closed((tuple(inputs or ()), dict(kwargs or {})))
+        signature = Signature(parameter_names(source), args, kwargs, defaults_of(source))
         given = signature.flatten(args, kwargs)
         gpus = [each.device for each in map(example_of, given) if each is not None and each.is_cuda]
         device = _device_of(source.traceable) or (gpus[0] if gpus else torch.device("cpu"))
         is_loaded = isinstance(model, str | os.PathLike) or source.framework == "Paddle"
         is_held_on_host = is_loaded and device.type == "cpu"
-        return CompileInputs(source, signature, given, device, is_held_on_host, (args, kwargs))
+        call = opened((args, kwargs))
+        return CompileInputs(source, signature, given, device, is_held_on_host, call)
 
 
 def _fixed(declared: DeclaredInput) -> Input:

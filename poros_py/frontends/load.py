@@ -59,13 +59,22 @@ def parameter_names(source: Source) -> list[str]:
     """The names of the arguments that the model takes by position."""
     if source.inputs is not None:
         return [declared.name for declared in source.inputs]
+    return [each.name for each in _parameters(source) if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def defaults_of(source: Source) -> dict[str, Any]:
+    """The model's own value for each argument that may be left out."""
+    optional = (each for each in _parameters(source) if each.default is not each.empty)
+    return {each.name: each.default for each in optional}
+
+
+def _parameters(source: Source) -> list[inspect.Parameter]:
     model = source.traceable
     try:
         signature = inspect.signature(model.call if isinstance(model, _Function) else model.forward)
     except ValueError:
         return []  # A builtin, such as torch.add.
-    parameters = signature.parameters.values()
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return list(signature.parameters.values())
 
 
 def _load_file(path: Path) -> Source:

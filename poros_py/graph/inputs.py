@@ -1,13 +1,15 @@
-"""`Input`: a tensor argument whose shape varies."""
+"""`Input`: a tensor argument whose shape varies, or an int whose value does."""
 
 import copy
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from poros_py.errors import PorosError
+from poros_py.graph.symbols import Range
 
 MAX_ELEMENTS = 2**31 - 1
 """In one tensor of TensorRT's."""
@@ -19,18 +21,32 @@ class Input:
     `example` gives values of the kind that the model expects, such as token ids, for
     verification; it also sets the defaults of `opt` and `dtype`. `names` maps axes to names, or
     lists a name or None for each axis. Axes that share a name, in any input, are always equal.
+
+    With ints in place of the shapes it stands for an int in that range, and `names` is one name.
     """
 
     def __init__(
         self,
         *,
-        min: Sequence[int],
-        opt: Sequence[int] | None = None,
-        max: Sequence[int],
+        min: Sequence[int] | int,
+        opt: Sequence[int] | int | None = None,
+        max: Sequence[int] | int,
         dtype: torch.dtype | None = None,
         example: torch.Tensor | None = None,
-        names: Mapping[int, str] | Sequence[str | None] | None = None,
+        names: Mapping[int, str] | Sequence[str | None] | str | None = None,
     ) -> None:
+        self.values: Range | None = None
+        """The range of an int, whose shapes are all ()."""
+        if isinstance(min, int) and isinstance(max, int):
+            self.values = _values(min, max if opt is None else opt, max)
+            if dtype is not None or example is not None:
+                raise PorosError(f"{self} is an int, with no dtype or example; or give shapes")
+            if names is not None and (not isinstance(names, str) or min < 0):
+                raise PorosError(f"{self}: names is {names!r}; give one name, and a min from 0 up")
+            self.min = self.opt = self.max = tuple[int, ...]()
+            self.dtype, self.names = torch.int64, {} if names is None else {0: names}
+            self.example: torch.Tensor | None = None
+            return
         if not isinstance(example, torch.Tensor | None):
             raise PorosError(f"Input: example is a {type(example).__name__}; give a torch.Tensor")
         if opt is None:
@@ -50,8 +66,8 @@ class Input:
                 raise PorosError(f"{self}: min is above max on axis {axis}; swap them")
             if not low <= opt <= high:
                 raise PorosError(f"{self}: opt must lie between min and max on axis {axis}")
-            if low < 0 or low == 0 < high:
-                raise PorosError(f"{self}: axis {axis} starts at {low}; start its range at 1")
+            if low < 0:
+                raise PorosError(f"{self}: axis {axis} starts at {low}; start its range at 0 or 1")
         if math.prod(self.max) > MAX_ELEMENTS:
             raise PorosError(
                 f"{self}: max has {math.prod(self.max):,} elements, and TensorRT's limit is "
@@ -71,6 +87,8 @@ class Input:
             raise PorosError(f"{self}: the example is empty; give one that has values")
 
     def __repr__(self) -> str:
+        if self.values is not None:
+            return "Input(min={}, opt={}, max={})".format(*self.values)
         return f"Input(min={self.min}, opt={self.opt}, max={self.max}, dtype={self.dtype})"
 
 
@@ -87,7 +105,15 @@ def on_host(given: torch.Tensor | Input) -> torch.Tensor | Input:
     return kept
 
 
-def _shape(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
+def _values(low: int, opt: Any, high: int) -> Range:
+    if not isinstance(opt, int) or not low <= opt <= high:
+        raise PorosError(f"Input: min, opt and max are {low}, {opt!r}, {high}; give ints in order")
+    if high - min(low, 0) > MAX_ELEMENTS:
+        raise PorosError(f"Input: an int may take {MAX_ELEMENTS:,} values at most; lower max")
+    return Range(low, opt, high)
+
+
+def _shape(name: str, sizes: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, sizes))
     except TypeError:

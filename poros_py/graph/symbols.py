@@ -38,8 +38,10 @@ class Symbolic:
         return str(self.expr)
 
 
-def size_symbol(label: str) -> sympy.Symbol:
+def size_symbol(label: str, may_be_zero: bool = False) -> sympy.Symbol:
     # PyTorch tells a symbol's kind by its first letter, and "s" means an input's size.
+    if may_be_zero:
+        return sympy.Symbol(f"size({label})", integer=True, nonnegative=True)
     return sympy.Symbol(f"size({label})", integer=True, positive=True)
 
 

@@ -239,6 +239,11 @@ def registered_pytree_types() -> Mapping[Any, Any]:
     return dict(pytree.SUPPORTED_NODES)
 
 
+def pytree_node_of(value: Any) -> Any:
+    """The functions that take the value apart and put it together; None if it is a leaf."""
+    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """A count that goes up with each write in place, but for one through `.data`."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -29,7 +29,8 @@ class Dispatcher:
         tensors = self._signature.flatten(args, kwargs)
         key = tuple([(t.shape, t.dtype) if isinstance(t, torch.Tensor) else None for t in tensors])
         executable, sizes = self._chosen.get(key) or self._choose(key, tensors)
-        return executable(tensors, sizes, home_of(tensors, self._home))
+        result = executable(tensors, sizes, home_of(tensors, self._home))
+        return self._signature.returned(result, args, kwargs)
 
     def _choose(self, key: Any, tensors: Sequence[Any]) -> tuple[Executable, Sizes]:
         sizes = self._signature.sizes(tensors)

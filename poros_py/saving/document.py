@@ -53,6 +53,8 @@ def write_model(file: BinaryIO, saved: Saved) -> None:
             "arguments": [[k, graphs.encoded_layout(v)] for k, v in signature.layouts.items()],
             "inputs": [[name, encoded(type)] for name, type in signature.inputs.items()],
             "ranges": graphs.encoded_ranges(signature.ranges),
+            "numbers": signature.numbers,
+            "defaults": encoded(signature.defaults),
         },
         "options": {
             "precision": options.precision,
@@ -130,6 +132,8 @@ def _captured(document: Any, reader: graphs.GraphReader, device: torch.device) -
     signature.layouts = {name: graphs.decoded_layout(data) for name, data in given["arguments"]}
     signature.inputs = {name: decoded(type) for name, type in given["inputs"]}
     signature.ranges = dict(graphs.decoded_ranges(given["ranges"]))
+    signature.numbers = dict(given.get("numbers", {}))  # Version 1 has neither.
+    signature.defaults = dict(decoded(given.get("defaults", [])))
     return CapturedModel(
         document["name"],
         signature,

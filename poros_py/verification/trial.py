@@ -12,6 +12,7 @@ from poros_py.capture.state import preserved
 from poros_py.errors import PorosError, first_line
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.metadata import state_of
+from poros_py.graph.objects import opened
 from poros_py.graph.symbols import Sizes, corner
 from poros_py.graph.torch_private import pytree, true_float32, without_cudnn, without_traced_tf32
 from poros_py.graph.types import (
@@ -22,6 +23,7 @@ from poros_py.graph.types import (
     tensor_types,
     type_of,
 )
+from poros_py.graph.updates import Outcome
 from poros_py.graph.variant import Variant
 from poros_py.runtime.executable import Executable
 from poros_py.verification.detections import Detections
@@ -92,6 +94,7 @@ class Trial:
         states = [node for node in variant.graph.nodes if state_of(node) is not None]
         self.is_stateful = bool(states)
         self._request = request
+        self._has_outcome = variant.outputs.tree.type is Outcome
         self._draws = any(map(is_random, all_nodes(variant.graph)))
         self._writes = bool(variant.graph.find_nodes(op="call_function", target=_WRITE))
         self.inputs = self._samples(variant, sizes, is_varied)
@@ -104,7 +107,7 @@ class Trial:
             args, kwargs = request.arguments(tensors)
             may_hold_tf32 = source.framework == "TorchScript" and device.type == "cuda"
             with without_traced_tf32() if may_hold_tf32 else contextlib.nullcontext():
-                return source.reference(*args, **kwargs)
+                return self._seen(source.reference(*args, **kwargs), args, kwargs)
 
         def expect() -> Any:
             with (
@@ -150,11 +153,18 @@ class Trial:
         request = self._request
 
         def call(tensors: list[torch.Tensor]) -> Any:
-            flat = request.signature.flatten(*request.arguments(tensors))
-            return executable(flat, self.sizes, request.device)
+            args, kwargs = request.arguments(tensors)
+            result = executable(request.signature.flatten(args, kwargs), self.sizes, request.device)
+            return self._seen(request.signature.returned(result, args, kwargs), args, kwargs)
 
         with preserved(torch.nn.Module(), states):
             return self._detections.actual(lambda: self._observe(call))
+
+    def _seen(self, result: Any, *arguments: Any) -> Any:
+        """The result as a pytree, with the arguments if the model may assign to them."""
+        if not self._has_outcome:
+            return result
+        return opened({"arguments afterwards": arguments, "result": result})
 
     def _observe(self, call: Callable[[list[torch.Tensor]], Any]) -> Any:
         """The result and, where the model writes, the inputs after it and later results."""

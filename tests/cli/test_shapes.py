@@ -70,7 +70,6 @@ def test_a_dtype_in_the_text_wins_over_the_declared_one(text, shape, dtype):
         ("batch,3", "neither a size nor a dtype"),
         ("8..2x3", "min is above max on axis 0"),
         ("3x1..9..4", "opt must lie between"),
-        ("0..4", "start its range at 1"),
         ("100000x100000", "TensorRT's limit"),
         ("absent.npy", "cannot be read"),
     ],

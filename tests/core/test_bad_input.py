@@ -51,7 +51,7 @@ def test_a_bad_call_names_its_cause(compiled, args, message):
         ({"min": (4, 3), "max": (2, 3)}, "min is above max on axis 0"),
         ({"min": (1,), "opt": (9,), "max": (2,)}, "opt must lie between"),
         ({"min": (1,), "max": (2, 3)}, "differ in rank"),
-        ({"min": (0,), "max": (2,)}, "start its range at 1"),
+        ({"min": (-1,), "max": (2,)}, "start its range at 0 or 1"),
         ({"min": 1, "max": (2,)}, "give a shape"),
         ({"min": (1,), "max": (2,), "dtype": "float32"}, "such as torch.float32"),
         ({"min": (1,), "opt": (1,), "max": (2,), "example": X}, "own dtype and rank"),

@@ -432,15 +432,3 @@ def test_a_view_of_a_written_buffer_is_refused():
     model.head = model.h[:2]
     with pytest.raises(poros.PorosError, match="another view"):
         poros.compile(model, (torch.randn(3),), verify=False)
-
-
-def test_state_in_an_argument_must_be_returned():
-    def step(x, cache):
-        cache["h"] = cache["h"] + x
-        return cache["h"]
-
-    inputs = torch.randn(3), {"h": zeros()}
-    with pytest.raises(poros.PorosError, match="return that dict"):
-        poros.compile(step, inputs)
-    compiled = poros.compile(lambda x, cache: (step(x, cache), cache), inputs)
-    assert_matches(compiled(*inputs)[1], {"h": inputs[0]})
