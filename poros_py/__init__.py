@@ -3,21 +3,24 @@
 from typing import TYPE_CHECKING
 
 from poros_py._lazy import lazy_attributes
-from poros_py.errors import PorosError, Unsupported
+from poros_py.errors import MismatchError, PorosError, Unsupported
 
 if TYPE_CHECKING:
     from poros_py import compat, testing
     from poros_py.api import compile
-    from poros_py.compiled import load
+    from poros_py.compiled import CompiledModel, load
     from poros_py.frontends.paddle import paddle_rule
     from poros_py.graph.inputs import Input
     from poros_py.inspection import copy_weights, diff, inspect
     from poros_py.network.registry import converter
+    from poros_py.report import Report
 else:
     __getattr__ = lazy_attributes(
         __name__,
         {
+            "CompiledModel": "poros_py.compiled",
             "Input": "poros_py.graph.inputs",
+            "Report": "poros_py.report",
             "compat": "poros_py.compat",
             "compile": "poros_py.api",
             "converter": "poros_py.network.registry",
@@ -31,8 +34,11 @@ else:
     )
 
 __all__ = [
+    "CompiledModel",
     "Input",
+    "MismatchError",
     "PorosError",
+    "Report",
     "Unsupported",
     "compat",
     "compile",
