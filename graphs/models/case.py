@@ -1,0 +1,70 @@
+"""A model with a way to make its arguments at any size, and the sizes that the sweep uses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+import poros_py as poros
+
+Arguments = tuple[Any, ...] | dict[str, Any]
+
+
+class Size(NamedTuple):
+    """`length` counts tokens; a case scales it to frames or samples, or ignores it."""
+
+    batch: int
+    length: int
+
+
+MIN, OPT, MAX = Size(1, 4), Size(2, 8), Size(5, 24)
+JUDGED = (Size(3, 13), Size(4, 19), Size(1, 11))
+"""Verification tries min, opt, max and one more shape, so it misses one of the first two."""
+
+
+@dataclass
+class Case:
+    """`arguments(batch, length)` gives new random values, as a tuple or as keywords."""
+
+    model: torch.nn.Module
+    arguments: Callable[[int, int], Arguments]
+    note: str = ""
+    """What a user would give the model that these arguments leave out."""
+    device: str = "cpu"
+
+    def at(self, size: Size) -> Arguments:
+        return pytree.tree_map_only(
+            torch.Tensor, lambda x: x.to(self.device), self.arguments(*size)
+        )
+
+    def inputs(self) -> Arguments:
+        """The arguments, with an `Input` for each tensor whose shape varies."""
+        return pytree.tree_map(_input, *map(self.at, (MIN, OPT, MAX)))
+
+
+def call(model: Callable[..., Any], arguments: Arguments) -> Any:
+    """The model's result, on a copy of the arguments, since some models write to theirs."""
+    arguments = pytree.tree_map_only(torch.Tensor, torch.clone, arguments)
+    with torch.no_grad():
+        return model(**arguments) if isinstance(arguments, dict) else model(*arguments)
+
+
+def _input(least: Any, usual: Any, most: Any) -> Any:
+    if not isinstance(usual, torch.Tensor) or least.shape == most.shape:
+        return usual
+    axes = zip(least.shape, most.shape, strict=True)
+    names = [None if low == high else _axis_name(low, high) for low, high in axes]
+    return poros.Input(min=least.shape, opt=usual.shape, max=most.shape, example=most, names=names)
+
+
+def _axis_name(low: int, high: int) -> str:
+    """Axes with the same range come from the same size."""
+    known = dict(zip(zip(MIN, MAX, strict=True), Size._fields, strict=True))
+    return known.get((low, high), f"length_{low}_to_{high}")
+
+
+def padding_mask(batch: int, length: int) -> torch.Tensor:
+    """Ones, with none to two zeros at the end of each row."""
+    return (torch.arange(length) < length - torch.arange(batch)[:, None] % 3).long()

@@ -1,0 +1,107 @@
+"""The model sweep gives each model the verdict that it deserves."""
+
+import pytest
+import torch
+from torch import nn
+
+import poros_py as poros
+from graphs.models import catalogue, judging
+from graphs.models.case import JUDGED, MAX, MIN, OPT, Case
+from graphs.models.comparing import difference
+from graphs.models.results import Verdict
+from graphs.models.weights import drop_repeated_blocks
+
+EXECUTOR = "gpu" if torch.cuda.is_available() else "simulator"
+
+
+class Then(nn.Module):
+    def __init__(self, then=torch.relu):
+        super().__init__()
+        self.linear, self.then = nn.Linear(4, 4), then
+
+    def forward(self, x):
+        return self.then(self.linear(x))
+
+
+def case_of(model):
+    return Case(model.eval(), lambda batch, length: (torch.randn(batch, length, 4),))
+
+
+def judged(model):
+    return list(judging.judge("ours/model", case_of(model), EXECUTOR))[-1]
+
+
+def test_a_model_in_one_engine_compiles():
+    outcome = judged(Then())
+    assert (outcome.verdict, outcome.reasons) == (Verdict.COMPILES, [])
+
+
+def test_a_fallback_names_its_op(opaque):
+    outcome = judged(Then(opaque))
+    assert outcome.verdict is Verdict.FALLS_BACK
+    assert "opaque" in outcome.reasons[0]
+
+
+def test_a_result_that_is_wrong_only_where_verification_does_not_look(monkeypatch):
+    real = poros.CompiledModel.__call__
+    tried = {size.length for size in (MIN, OPT, MAX)}
+    assert not tried & {size.length for size in JUDGED}
+
+    def off(self, x):
+        return real(self, x) * (1 if x.shape[1] in tried else 1.01)
+
+    monkeypatch.setattr(poros.CompiledModel, "__call__", off)
+    assert judged(Then()).verdict is Verdict.WRONG
+
+
+@pytest.mark.parametrize(
+    "actual",
+    [
+        {"x": torch.tensor([1.0, 2.1, -1e9]), "n": torch.tensor([5000])},
+        {"x": torch.tensor([1.0, torch.nan, -1e9]), "n": torch.tensor([5000])},
+        {"x": torch.tensor([1.0, 2.0, -1e9]), "n": torch.tensor([5001])},
+        {"x": torch.tensor([1.0, 2.0, -1e9]), "n": torch.tensor([5000]).int()},
+        {"x": torch.tensor([[1.0, 2.0, -1e9]]), "n": torch.tensor([5000])},
+        {"x": torch.tensor([1.0, 2.0, -1e9])},
+    ],
+)
+def test_differences_are_found_beside_a_masks_huge_value(actual):
+    expected = {"x": torch.tensor([1.0, 2.0, -1e9]), "n": torch.tensor([5000])}
+    assert difference(actual, expected)
+    assert not difference(expected | {"x": expected["x"] * 1.0001}, expected)
+
+
+@pytest.mark.parametrize(
+    ("then", "complaint"),
+    [
+        (torch.zeros_like, "hardly depend"),
+        (torch.rand_like, "random"),
+        (torch.log, "NaN"),
+        (lambda x: x.view(2, 32), "invalid for input"),
+    ],
+)
+def test_a_model_that_cannot_tell_right_from_wrong_is_not_judged(monkeypatch, then, complaint):
+    class Library:
+        cases = staticmethod(lambda name: [lambda: case_of(Then(then))])
+
+    monkeypatch.setattr(catalogue, "library", lambda name: Library)
+    outcome = list(judging.progress_of("ours/model", EXECUTOR))[-1]
+    assert outcome.verdict is Verdict.NOT_CONSTRUCTED
+    assert complaint in outcome.reasons[0]
+
+
+def test_cutting_keeps_one_block_of_each_design():
+    def block(width):
+        return nn.Sequential(nn.Linear(4, width), nn.Linear(width, 4))
+
+    model = drop_repeated_blocks(nn.Sequential(block(8), block(8), block(16), block(16)))
+    assert [each[0].out_features for each in model] == [8, 16]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["transformers/bert", "timm/vgg", "torchvision/resnet18", "torchaudio/Wav2Letter"]
+)
+def test_a_model_of_each_library(name):
+    assert name in catalogue.all_names()
+    assert list(judging.progress_of(name, EXECUTOR))[-1].verdict is Verdict.COMPILES
