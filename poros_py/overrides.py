@@ -13,14 +13,15 @@ class Profiles(NamedTuple):
 
     pinned: tuple[Mapping[sympy.Symbol, int], ...] = ()
     """Each has an optimization profile whose min, opt and max are equal."""
-    batch: sympy.Symbol | None = None
-    """The size that a call may be padded along."""
-    rungs: tuple[Mapping[sympy.Symbol, int], ...] = ()
-    """Pinned too, in the engines that are proved to treat the rows of `batch` independently."""
+    ladder: bool = False
+    """Whether more batch sizes are pinned, in engines proved to treat rows independently."""
     warm: tuple[Mapping[sympy.Symbol, int], ...] = ()
     """Each gets specialized kernels and a CUDA graph when the model is loaded."""
     note: str = ""
-    """Why there are fewer than were asked for."""
+    """Why there are none, though some were asked for."""
+
+    def __bool__(self) -> bool:
+        return bool(self.pinned or self.ladder or self.warm)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 from poros_py.conversions import Conversion, Refusal
 from poros_py.errors import BuildError
 from poros_py.graph.origin import origin_of
+from poros_py.graph.symbols import Sizes
 from poros_py.graph.types import TensorType
 from poros_py.network.records import NetworkRecord
 from poros_py.network.weight_parts import WeightParts
@@ -91,6 +92,33 @@ class EngineSpec(NamedTuple):
     """The keys before which to cut it if it stalls. With any, its kernels may stall too."""
     bound: dict[str, WeightParts]
     """Further inputs, which are computed once when it is loaded."""
+    pinned: tuple[Sizes, ...] = ()
+    """Each has an optimization profile of its own. The profile of the whole range comes last."""
+    warm: tuple[Sizes, ...] = ()
+    """Each gets specialized kernels within the range's profile."""
+    batch: sympy.Symbol | None = None
+    """The size whose rows it is proved to treat independently."""
+    uses_range: bool = True
+    """Whether any call can miss the pinned profiles."""
+
+    @property
+    def symbols(self) -> set[sympy.Symbol]:
+        types = (*self.inputs.values(), *self.outputs.values())
+        return {symbol for each in types for symbol in each.symbols}
+
+    def shapes_at(self, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
+        return tuple(each.shape_at(sizes) for each in self.inputs.values())
+
+    def rung_for(self, sizes: Sizes) -> Sizes | None:
+        """The pinned sizes that serve a call: its own, or those with a batch up to twice its."""
+        batch, best = self.batch, None
+        for rung in self.pinned:
+            if all(size == sizes[symbol] for symbol, size in rung.items() if symbol != batch):
+                if batch is None:
+                    return rung
+                if sizes[batch] <= rung[batch] <= (best[batch] if best else 2 * sizes[batch]):
+                    best = rung
+        return best
 
 
 @dataclass(frozen=True)
@@ -111,6 +139,9 @@ class Program:
     """One for each engine, until its plan is loaded. A saved program has none."""
     graph: Graph = field(default_factory=Graph)
     """The lowered graph, for the tools that look inside. A saved program's is empty."""
+    rungs: tuple[Sizes, ...] = ()
+    """The sizes of its batch ladder."""
+    why_no_ladder: str = ""
 
     def sole_step(self) -> Step | None:
         """The step, where one engine makes all of the results from the inputs alone."""

@@ -183,10 +183,11 @@ def config_of(trt: Any, builder: Any, job: dict[str, Any]) -> Any:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace_bytes"])
     if job["describes_layers"]:
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    if dynamic := [name for name, _, shape, _ in job["inputs"] if -1 in shape]:
+    dynamic = [name for name, _, shape, _ in job["inputs"] if -1 in shape]
+    for shapes in job["profiles"] if dynamic else ():
         profile = builder.create_optimization_profile()
         for name in dynamic:
-            profile.set_shape(name, *job["profile"][name])
+            profile.set_shape(name, *shapes[name])
         config.add_optimization_profile(profile)
     return config
 

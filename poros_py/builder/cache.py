@@ -13,7 +13,7 @@ from pathlib import Path
 
 import platformdirs
 
-from poros_py.builder.limits import whole_number
+from poros_py.environment import whole_number
 from poros_py.files import replacing
 
 FOLDER_VARIABLE = "POROS_CACHE_DIR"

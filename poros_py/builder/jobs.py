@@ -37,7 +37,13 @@ def job_of(
             for layer in network.layers
         ],
         "outputs": network.outputs,
-        "profile": network.profile,
+        "profiles": [
+            *(
+                {name: [shape] * 3 for name, shape in zip(network.profile, shapes, strict=True)}
+                for shapes in network.pinned
+            ),
+            network.profile,
+        ],
         "exact_float32": network.exact_float32,
         "workspace_bytes": settings.workspace_bytes,
         "describes_layers": settings.describes_layers,

@@ -57,6 +57,7 @@ def keys_of(network: NetworkRecord, settings: Settings, device: torch.device) ->
         [list(x.dimension_names) for x in network.inputs],
         [(x.name, x.type, x.parameters, x.inputs, x.outputs, list(x.weights)) for x in layers],
         shapes,
+        *network.pinned,
     )
     gpu = _gpu(device)
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from poros_py.errors import PorosError
+from poros_py.environment import whole_number
 from poros_py.network.binding import IS_RTX
 from poros_py.network.records import HEAVY_LAYERS, NetworkRecord
 
@@ -28,7 +28,9 @@ class Limits(NamedTuple):
         seconds = (10 + layers / 50 + (layers / 500) ** 2 + megabytes / 10) * (1 if IS_RTX else 100)
         if of_kernels:
             seconds += 3 * sum(layer.type in HEAVY_LAYERS for layer in network.layers)
-        memory = (2000 + layers + 10 * megabytes) * (1 if IS_RTX else 4)
+        profiles = 1 + len(network.pinned)
+        seconds *= profiles
+        memory = (2000 + profiles * (layers + 10 * megabytes)) * (1 if IS_RTX else 4)
         return Limits(
             whole_number(SECONDS_VARIABLE, "seconds", least=1) or seconds,
             whole_number(MEMORY_VARIABLE, "megabytes", least=1) or memory,
@@ -49,12 +51,3 @@ def worker_count(largest_bytes: int) -> int:
 
 def weight_bytes(network: NetworkRecord) -> int:
     return sum(weight.nbytes for layer in network.layers for weight in layer.weights.values())
-
-
-def whole_number(variable: str, unit: str, least: int = 0) -> int | None:
-    """The value of an environment variable, or None if it is not set."""
-    if not (text := os.environ.get(variable, "").strip()):
-        return None
-    if not text.isdecimal() or int(text) < least:
-        raise PorosError(f"{variable} is {text!r}; give a whole number of {unit}, from {least}")
-    return int(text)

@@ -64,6 +64,8 @@ class NetworkRecord:
     why_not_simulated: str = ""
     native: Any = None
     """The `Network` itself, only where a worker cannot make it again from the records."""
+    pinned: tuple[tuple[Shape, ...], ...] = ()
+    """For each further optimization profile, the one shape of each input."""
 
 
 def mismatch(value: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> str | None:

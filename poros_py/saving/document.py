@@ -95,6 +95,11 @@ def write_model(file: BinaryIO, saved: Saved) -> None:
 def read_model(file: BinaryIO, name: str | Path, device: torch.device) -> Saved:
     try:
         tensors = read_container(file, name)
+        if "optimized.json" in tensors:
+            raise PorosError(
+                f"{name} holds the parts that poros.optimize made; "
+                "open it with poros.load(path, into=model)"
+            )
         document = json.loads(tensors[_DOCUMENT].numpy().tobytes())
         engines = {
             key.removeprefix(_ENGINES): data.numpy().tobytes()

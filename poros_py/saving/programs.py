@@ -26,6 +26,7 @@ from poros_py.saving.values import decoded, encoded
 
 SavedProgram = tuple[Program, list[Keys]]
 """A program, and the keys of its engines' plans."""
+_PLAIN = ("written_inputs", "borrowed_outputs", "rewrites", "rungs", "why_no_ladder")
 _RECORDS = {"fallbacks": Fallback, "conversions": Conversion, "refusals": Refusal}
 
 
@@ -68,9 +69,9 @@ def encoded_program(saved: SavedProgram, name_of: Callable[[Weight], str]) -> An
 
     program, keys = saved
     records = {name: list(map(dataclasses.astuple, getattr(program, name))) for name in _RECORDS}
-    plain = (program.written_inputs, program.borrowed_outputs, program.rewrites)
+    plain = {name: getattr(program, name) for name in _PLAIN}
     engines = [
-        (*spec[:-1], {name: weight_parts(x) for name, x in spec.bound.items()})
+        spec._replace(bound={name: weight_parts(x) for name, x in spec.bound.items()})
         for spec in program.engines
     ]
     return encoded([block(program.block), engines, keys, plain, records])
@@ -108,8 +109,8 @@ def decoded_program(
             for name, (source, step, *rest) in listed.items()
         }
 
-    main, engines, keys, (written, borrowed, rewrites), records = decoded(data)
+    main, engines, keys, plain, records = decoded(data)
     lists: Any = {name: [kind(*each) for each in records[name]] for name, kind in _RECORDS.items()}
-    specs = [EngineSpec._make([*each[:-1], bound(each[-1])]) for each in engines]
-    program = Program(block(*main), specs, overrides, written, borrowed, rewrites=rewrites, **lists)
+    specs = [spec._replace(bound=bound(spec.bound)) for spec in map(EngineSpec._make, engines)]
+    program = Program(block(*main), specs, overrides, **plain, **lists)
     return program, [Keys(*each) for each in keys]
