@@ -10,6 +10,7 @@ import torch
 from poros_py.errors import BuildError, PorosError
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, ContextFactory, trt
 from poros_py.program import EngineSpec, Plan
+from poros_py.runtime.cuda import Stream
 
 ALIGNMENT = 512
 """Bytes to which TensorRT wants each address aligned."""
@@ -52,23 +53,36 @@ class LoadedPlan:
             [TORCH_DTYPES[self.engine.get_tensor_dtype(name)] for name in names]
             for names in (spec.inputs, spec.outputs)
         )
+        self.profiles = {spec.shapes_at(sizes): index for index, sizes in enumerate(spec.pinned)}
+        """The pinned profiles' indices."""
+        self.stream = Stream()
 
 
 class Context:
-    """Runs one call at a time, at the shapes last set."""
+    """Runs one call at a time, at the shapes last set.
 
-    def __init__(self, loaded: LoadedPlan) -> None:
-        self._spec = loaded.spec
-        self.raw = loaded.contexts.create()
+    One that is made for `fixed` shapes has their pinned profile, or else kernels specialized for
+    them. Any other has the range's profile and its general kernels.
+    """
+
+    def __init__(self, loaded: LoadedPlan, fixed: Shapes | None = None) -> None:
+        self._spec, profiles = loaded.spec, loaded.profiles
+        self.raw = loaded.contexts.create(specializes=fixed is not None and fixed not in profiles)
         self._loaded = loaded  # Set after `raw`, so that the engine is released after it.
         if self.raw is None:
             _fail(BuildError, "TensorRT fails to create its context: {}")
+        if profile := profiles.get(fixed or (), len(profiles)):
+            if not self.raw.set_optimization_profile_async(profile, loaded.stream.handle):
+                _fail(BuildError, "TensorRT fails to select an optimization profile: {}")
+            loaded.stream.wait()
         for name, weight in loaded.bound.items():
             self.raw.set_tensor_address(name, weight.data_ptr())
         self.shapes: Shapes | None = None
         self.outputs: list[tuple[tuple[int, ...], torch.dtype]] = []
         self.scratch_bytes = 0
         self.changes_of_shape = 0
+        if fixed is not None:
+            self.set_shapes(fixed)
 
     def set_shapes(self, shapes: Shapes) -> None:
         raw, spec, self.shapes = self.raw, self._spec, None
@@ -88,6 +102,9 @@ class Context:
 
     def enqueue(self, tensors: Sequence[torch.Tensor], scratch: torch.Tensor, stream: int) -> None:
         """Enqueues a call on the inputs and then the outputs, each dense and aligned."""
+        if not stream:  # On the default stream, TensorRT makes the host wait.
+            with self._loaded.stream.in_place_of(stream) as ours:
+                return self.enqueue(tensors, scratch, ours)
         raw, spec = self.raw, self._spec
         raw.set_device_memory(scratch.data_ptr(), self.scratch_bytes)
         for name, tensor in zip((*spec.inputs, *spec.outputs), tensors, strict=True):
@@ -95,6 +112,7 @@ class Context:
             raw.set_tensor_address(name, tensor.data_ptr() or scratch.data_ptr())
         if not raw.execute_async_v3(stream):
             _fail(BuildError, "TensorRT fails to run it: {}")
+        return None
 
     def run(
         self, inputs: Sequence[torch.Tensor], device: torch.device, stream: int

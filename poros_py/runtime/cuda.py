@@ -12,6 +12,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from poros_py.errors import PorosError
+from poros_py.runtime.torch_private import device_syncs_held_back
 
 
 class CudaError(PorosError):
@@ -55,31 +56,46 @@ class Event:
         _checked(driver.cuEventSynchronize(self._handle))
 
 
-class CudaGraph:
-    """The work that `enqueue` puts on the stream that it is given."""
+class Stream:
+    """A stream that no other code is given. One that `lasts` never has its handle reused."""
 
-    def __init__(self, enqueue: Callable[[int], None]) -> None:
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with _private_stream() as stream:
-            _checked(driver.cuStreamBeginCapture(stream, relaxed))
-            try:
-                enqueue(int(stream))
-            finally:
-                graph = _checked(driver.cuStreamEndCapture(stream))
+    def __init__(self, lasts: bool = False) -> None:
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self.handle = int(_checked(driver.cuStreamCreate(flags)))
+        self._event = Event()
+        if not lasts:
+            weakref.finalize(self, driver.cuStreamDestroy, self.handle).atexit = False
+
+    def wait(self) -> None:
+        _checked(driver.cuStreamSynchronize(self.handle))
+
+    @contextlib.contextmanager
+    def in_place_of(self, other: int) -> Iterator[int]:
+        """Yields this stream, whose work is ordered as if it were on the other."""
+        self._event.record(other)
+        self._event.hold_back(self.handle)
         try:
-            self._handle = _checked(driver.cuGraphInstantiate(graph, 0))
+            yield self.handle
         finally:
-            driver.cuGraphDestroy(graph)
+            self._event.record(self.handle)
+            self._event.hold_back(other)
+
+
+class CudaGraph:
+    """The work that `enqueue` puts on the stream."""
+
+    def __init__(self, stream: Stream, enqueue: Callable[[], object]) -> None:
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with contextlib.ExitStack() as stack:
+            with device_syncs_held_back():
+                _checked(driver.cuStreamBeginCapture(stream.handle, relaxed))
+                try:
+                    enqueue()
+                finally:
+                    graph = _checked(driver.cuStreamEndCapture(stream.handle))
+                    stack.callback(driver.cuGraphDestroy, graph)
+            self._handle = _checked(driver.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, driver.cuGraphExecDestroy, self._handle).atexit = False
 
     def launch(self, stream: int) -> None:
         _checked(driver.cuGraphLaunch(self._handle, stream))
-
-
-@contextlib.contextmanager
-def _private_stream() -> Iterator[Any]:
-    stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-    try:
-        yield stream
-    finally:
-        driver.cuStreamDestroy(stream)

@@ -33,7 +33,7 @@ class Engine:
         self.spec, self.plan, self.network = spec, plan._replace(kernels=None), network
         self.observer: Observer | None = None
         """Is shown the inputs and outputs of each call."""
-        self._device = pool.device
+        self.pool = pool
         self._dtypes = [each.dtype for each in spec.inputs.values()]
         self.gpu = _loaded(spec, plan, pool, cuda_graphs) if pool.device.type == "cuda" else None
 
@@ -54,15 +54,37 @@ class Engine:
         return {plan.key: plan.data, **({plan.kernels_key: kernels} if kernels else {})}
 
     def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        for symbol in self.spec.carried:
-            tensors += (torch.empty(sizes[symbol], dtype=torch.bool, device=self._device),)
+        spec, run = self.spec, self.gpu or self.simulation
+        for symbol in spec.carried:
+            tensors += (torch.empty(sizes[symbol], dtype=torch.bool, device=self.pool.device),)
         # A few of PyTorch's kernels give another dtype than they were traced with.
         given = zip(tensors, self._dtypes, strict=True)
         inputs = [x if x.dtype == dtype else x.to(dtype) for x, dtype in given]
-        outputs: Sequence[torch.Tensor] = (self.gpu or self.simulation)(inputs)
+        rung = None if spec.batch is None else spec.rung_for(sizes)
+        outputs: Sequence[torch.Tensor]
+        if rung is None or rung[spec.batch] == sizes[spec.batch]:
+            outputs = run(inputs)
+        else:
+            padded = run(list(map(_padded, inputs, spec.shapes_at(rung))))
+            shapes = [each.shape_at(sizes) for each in spec.outputs.values()]
+            outputs = list(map(_cut, padded, shapes))
         if self.observer is not None:
             self.observer(self, inputs, outputs)
         return outputs
+
+
+def _padded(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The tensor with zeros at the end of each axis that is too short."""
+    missing = [size - present for size, present in zip(shape, tensor.shape, strict=True)]
+    amounts = [amount for count in reversed(missing) for amount in (0, count)]
+    return torch.constant_pad_nd(tensor.detach(), amounts) if any(missing) else tensor
+
+
+def _cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            tensor = tensor.narrow_copy(axis, 0, size)
+    return tensor
 
 
 def _loaded(spec: EngineSpec, plan: Plan, pool: ExecutionPool, cuda_graphs: bool) -> GpuEngine:

@@ -9,12 +9,13 @@ from torch.fx.node import map_aggregate
 
 from poros_py.errors import PorosError
 from poros_py.graph.evaluation import CONTROL_FLOW
-from poros_py.graph.symbols import Sizes, Symbolic, evaluate
+from poros_py.graph.symbols import Sizes, Symbolic, corner, evaluate
 from poros_py.graph.torch_private import storage_id
 from poros_py.graph.variant import Variant
 from poros_py.program import Block, Program, Value, Weight
 from poros_py.runtime.engine import Engine
 from poros_py.runtime.float32 import without_tf32
+from poros_py.runtime.program_graphs import ProgramGraphs, can_record
 
 
 class Executable:
@@ -46,6 +47,9 @@ class Executable:
             takes = [program.block.inputs.index(each.name) for each in step.args]
             gives = [step.results.index(each.name) for each in program.block.outputs]
             self._sole = self.engines[step.op], takes, gives
+        has_graphs = device.type == "cuda" and not self._sole and can_record(program)
+        self._graphs = ProgramGraphs(program, self.engines) if has_graphs else None
+        self._opt = corner(variant.ranges, "opt")
 
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Sizes, home: torch.device) -> Any:
         """Runs on its own device. The results go to `home`, where the caller's tensors are."""
@@ -61,12 +65,11 @@ class Executable:
             self._refuse_aliases(inputs)
         here = [each if each.device == self.device else each.to(self.device) for each in inputs]
         with torch.no_grad():
-            results = list(self._run(self.program.block, sizes, *here))
+            run = functools.partial(self._results, sizes)
+            results = self._graphs(run, here, sizes == self._opt) if self._graphs else run(here)
             for index in self.program.written_inputs:
                 if here[index] is not inputs[index]:
                     inputs[index].copy_(here[index])
-            if self.program.borrowed_outputs:
-                self._hand_over(results)
         if home != self.device:
             moved = {id(ours): theirs for ours, theirs in zip(here, inputs, strict=True)}
             for index, result in enumerate(results):
@@ -76,6 +79,12 @@ class Executable:
                         here.append(result)  # Keeps its id from being reused.
                     results[index] = moved[id(result)]
         return self.outputs.fill(results)
+
+    def _results(self, sizes: Sizes, inputs: Sequence[torch.Tensor]) -> list[Any]:
+        results = list(self._run(self.program.block, sizes, *inputs))
+        if self.program.borrowed_outputs:
+            self._hand_over(results)
+        return results
 
     def _run(self, block: Block, sizes: Sizes, *inputs: Any) -> Any:
         values = dict(zip(block.inputs, inputs, strict=True))

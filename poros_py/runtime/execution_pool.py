@@ -1,15 +1,35 @@
 """What the engines of one model share: the turn to run, and the memory of their CUDA graphs."""
 
+import functools
 import itertools
 import math
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 
+from poros_py.environment import whole_number
 from poros_py.runtime.context import ALIGNMENT, Context, is_plain
-from poros_py.runtime.cuda import CudaGraph, Event, copy_bytes, use_device
+from poros_py.runtime.cuda import CudaGraph, Event, Stream, copy_bytes, use_device
+from poros_py.runtime.torch_private import PrivateMemory
+
+BUDGET_VARIABLE = "POROS_GRAPH_MB"
+DEFAULT_BUDGET_MB = 1024
+BYTES_PER_LAYER = 2**12
+"""An estimate of what a CUDA graph and its context hold, on the host and the GPU together."""
+COPIED_BYTES_PER_LAYER = 2**18
+"""A replay saves about the time that it takes to copy this much."""
+CALLS_BEFORE_REPLAY = 4
+MAX_FAILED_RECORDINGS = 3
+"""One may be chance, as when another library waits for the whole device meanwhile."""
+_FEW = 8
+
+
+class Recorded(Protocol):
+    own_bytes: int
+    """What a CUDA graph holds beside the memory that it shares."""
 
 
 class ExecutionPool:
@@ -17,11 +37,23 @@ class ExecutionPool:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.memory = torch.empty(0, dtype=torch.uint8)
-        self._replays: weakref.WeakSet[Replay] = weakref.WeakSet()
+        self.graphs: weakref.WeakSet[Recorded] = weakref.WeakSet()
+        megabytes = whole_number(BUDGET_VARIABLE, "megabytes")
+        self._budget = (DEFAULT_BUDGET_MB if megabytes is None else megabytes) * 10**6
         self._ended: Event | None = None
         self._last: tuple[threading.Thread, int] | None = None
+
+    @functools.cached_property
+    def for_torch_ops(self) -> tuple[PrivateMemory, Stream]:
+        """Where graphs that hold PyTorch's ops are recorded. cuBLAS has scratch for each stream."""
+        return PrivateMemory(self.device), Stream(lasts=True)
+
+    def has_room(self, own_bytes: int, shared_bytes: int = 0) -> bool:
+        """Whether the budget allows one more graph."""
+        held = sum(each.own_bytes for each in self.graphs)
+        return held + own_bytes + shared_bytes * (shared_bytes > len(self.memory)) <= self._budget
 
     def begin(self, stream: int) -> None:
         turn = (threading.current_thread(), stream)
@@ -45,25 +77,29 @@ class ExecutionPool:
     def record(self, replay: "Replay", stream: int) -> None:
         """A replay that needs more memory moves the others along with it."""
         moved = [replay]
-        if replay.bytes > len(self.memory):
+        if (size := replay.bytes) > len(self.memory):
+            # Moving many takes long, so it should be rare.
+            if len(self.graphs) > _FEW and self.has_room(0, 2 * size):
+                size *= 2
             with torch.inference_mode(False):
-                self.memory = torch.empty(replay.bytes, dtype=torch.uint8, device=self.device)
-            moved += self._replays
+                self.memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+            moved += [each for each in self.graphs if isinstance(each, Replay)]
         self.wait()
         for each in moved:
             each.record(self.memory, stream)
-        self._replays.add(replay)
+        self.graphs.add(replay)
 
 
 class Replay:
     """A context's call at one shape, as a CUDA graph. Inputs are copied in, and outputs out."""
 
-    def __init__(self, context: Context, input_dtypes: Sequence[torch.dtype]) -> None:
+    def __init__(self, context: Context, input_dtypes: Sequence[torch.dtype], layers: int) -> None:
         assert context.shapes is not None
         self.context = context
         self._types = [*zip(context.shapes, input_dtypes, strict=True), *context.outputs]
         self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._types]
-        self.copied_bytes = sum(self._sizes)
+        self.pays = sum(self._sizes) <= COPIED_BYTES_PER_LAYER * layers
+        self.own_bytes = BYTES_PER_LAYER * layers
         padded = (size + -size % ALIGNMENT for size in self._sizes)
         self._starts = list(itertools.accumulate(padded, initial=0))
         self.bytes = self._starts[-1] + context.scratch_bytes
@@ -80,7 +116,8 @@ class Replay:
         memory[: self._starts[-1]].zero_()
         self.context.enqueue(tensors, scratch, stream)  # Its first run sets up what later ones use.
         torch.cuda.current_stream(memory.device).synchronize()
-        graph = CudaGraph(lambda private: self.context.enqueue(tensors, scratch, private))
+        private = Stream()
+        graph = CudaGraph(private, lambda: self.context.enqueue(tensors, scratch, private.handle))
         count = len(tensors) - len(self.context.outputs)
         self._graph, self._memory = graph, memory
         buffers = [(each, each.data_ptr(), each.nbytes) for each in tensors]
