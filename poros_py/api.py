@@ -9,10 +9,11 @@ import torch
 from poros_py import progress
 from poros_py.compiled import CompiledModel
 from poros_py.compiler import Compilation
+from poros_py.errors import PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.options import Options
 from poros_py.runtime.heap import trim_heap
-from poros_py.verification.verifier import TOLERANCES
+from poros_py.verification.tolerances import TOLERANCES
 
 
 def compile(
@@ -21,6 +22,8 @@ def compile(
     *,
     kwargs: Mapping[str, Any] | None = None,
     precision: str | None = None,
+    tolerance: float | None = None,
+    accumulate_fp32: bool = False,
     fallback: bool = True,
     torch_ops: Iterable[Any] = (),
     executor: str = "auto",
@@ -40,7 +43,12 @@ def compile(
         inputs: A tuple of example arguments, where a `poros.Input` stands for a tensor whose shape
             varies. It may be left out where the model's file holds examples or fixed shapes.
         kwargs: Example keyword arguments.
-        precision: None for the model's own dtypes, or "fp32", "tf32", "fp16" or "bf16".
+        precision: None for the model's own dtypes, "fp32", "tf32", "fp16" or "bf16", or "auto" for
+            the fastest that verifies on the examples, with only the ops raised that need it.
+        tolerance: The relative L2 error that verification allows in each output. The default is
+            1e-2 for "auto", and otherwise depends on the precision.
+        accumulate_fp32: Whether fp16 matmuls add in float32, as PyTorch's do. They are a little
+            slower. Verification turns it on where that repairs a mismatch.
         fallback: Whether PyTorch may run what does not convert; if not, that is an error.
         torch_ops: Ops to keep in PyTorch.
         executor: "gpu", "simulator", or "auto" for the GPU where there is one.
@@ -58,6 +66,8 @@ def compile(
         options = Options.of(
             given.nearest_gpu,
             precision=precision,
+            tolerance=tolerance,
+            accumulate_fp32=accumulate_fp32,
             fallback=fallback,
             torch_ops=torch_ops,
             executor=executor,
@@ -68,7 +78,12 @@ def compile(
             checks=checks,
             repro_dir=repro_dir,
         )
+        if not verify and (precision == "auto" or tolerance is not None):
+            asked = 'precision="auto"' if precision == "auto" else "a tolerance"
+            raise PorosError(f"{asked} needs verification; leave out verify=False")
         tolerances = TOLERANCES if verify else None
-        compiled = CompiledModel(Compilation.of(given, options).finish(tolerances))
+        compiled = CompiledModel(
+            Compilation.of(given, options, will_verify=verify).finish(tolerances)
+        )
     trim_heap()
     return compiled

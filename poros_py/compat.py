@@ -20,7 +20,7 @@ from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import pytree
 from poros_py.options import Options
 from poros_py.runtime.heap import trim_heap
-from poros_py.verification.verifier import TOLERANCES
+from poros_py.verification.tolerances import TOLERANCES
 
 __all__ = ["PorosOptions", "compile", "load", "save"]
 
@@ -72,7 +72,9 @@ def compile(
             workspace_bytes=given.max_workspace_size,
             min_ops=None if given.unconst_ops_thres == -1 else given.unconst_ops_thres + 1,
         )
-        model = CompiledModel(Compilation.of(request, settings).finish(TOLERANCES))
+        model = CompiledModel(
+            Compilation.of(request, settings, will_verify=True).finish(TOLERANCES)
+        )
         trim_heap()
     if given.debug:
         print(model.report, file=sys.stderr)

@@ -16,7 +16,6 @@ from poros_py.capture.captured_model import CapturedModel
 from poros_py.capture.capturing import capture_model
 from poros_py.errors import BuildError, PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
-from poros_py.graph.variant import Variant
 from poros_py.lowering import lower
 from poros_py.lowering.legalizer import ASKED_FOR
 from poros_py.network.registry import load_entry_points
@@ -32,8 +31,9 @@ from poros_py.saving.programs import SavedProgram
 from poros_py.tuning import timer, tuned
 from poros_py.verification.comparison import Tolerance
 from poros_py.verification.graph_oracle import graph_as_source
-from poros_py.verification.trial import SourceFails, trials_for
-from poros_py.verification.verifier import Verifier, coarsest_precision
+from poros_py.verification.tolerances import first_overrides
+from poros_py.verification.trial import SourceFails, Trials
+from poros_py.verification.verifier import Verifier
 
 TRACING = threading.RLock()
 """PyTorch's tracer patches classes and flags of the whole process, so threads take turns."""
@@ -45,7 +45,8 @@ class Compilation:
     """A captured model and an executable for each of its variants.
 
     `given` is the source, if it is at hand. `known` holds plans and kernels by their keys, and
-    `programs` are by variant; both come from a saved file.
+    `programs` are by variant; both come from a saved file. If it `will_verify`, the source runs
+    while the engines are built.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Compilation:
         given: CompileInputs | None = None,
         known: Mapping[str, Any] | None = None,
         programs: Mapping[int, SavedProgram] | None = None,
+        will_verify: bool = False,
     ) -> None:
         load_entry_points()
         self.captured, self.given, self.options = captured, given, captured.options
@@ -62,18 +64,24 @@ class Compilation:
         self._builder = Builder(self.options, known or {})
         self._pool = ExecutionPool(self.options.device)
         self._saved = dict(programs or {})
-        starts = zip(captured.nodes, captured.overrides, strict=True)
-        self._settle("build", [around_failures(*each, self.options) for each in starts])
+        self._trials = [Trials(given, each) for each in captured.variants] if given else []
+        if will_verify:
+            self._builder.meanwhile = _preparing(self._trials)
+        searches = [
+            around_failures(nodes, first_overrides(captured, index), self.options)
+            for index, nodes in enumerate(captured.nodes)
+        ]
+        self._settle("build", searches)
 
     @staticmethod
-    def of(given: CompileInputs, options: Options) -> "Compilation":
+    def of(given: CompileInputs, options: Options, will_verify: bool = False) -> "Compilation":
         """Captures the model, while the builder's worker starts, and makes its executables."""
         load_entry_points()
         start_builder(options)
         say(f"Capturing {given.source.name}")
         with TRACING, timed(seconds := dict[str, float](), "capture"):
             captured = capture_model(given, options)
-        compilation = Compilation(captured, given)
+        compilation = Compilation(captured, given, will_verify=will_verify)
         compilation.seconds = seconds | compilation.seconds
         return compilation
 
@@ -161,29 +169,25 @@ class Compilation:
             ]
             self._settle("tune", searches)
         if tolerances is not None and given is not None:
-            self._verify(given, captured.variants, tolerances)
+            self._verify(self._trials, tolerances)
         elif tolerances and captured.verified is not None and self._keys() - captured.verified:
             try:
                 with self._lowering():
                     source, variants = graph_as_source(captured)
-                self._verify(source, variants, tolerances)
+                self._verify([Trials(source, each) for each in variants], tolerances)
             except SourceFails as error:
                 self.captured = dataclasses.replace(self.captured, agreement=[])
                 cause = str(error).partition("; ")[0]
                 log.warning("poros_py: the engines are not verified: %s", cause)
         return self
 
-    def _verify(
-        self, given: CompileInputs, variants: list[Variant], tolerances: Mapping[str, Tolerance]
-    ) -> None:
+    def _verify(self, trials: Sequence[Trials], tolerances: Mapping[str, Tolerance]) -> None:
         """Repairs what differs from the source, or raises."""
         say("Running the source")
-        verifiers = []
-        for index, variant in enumerate(variants):
-            with TRACING, timed(self.seconds, "verify"):
-                trials = trials_for(given, variant)
-            tolerance = tolerances[coarsest_precision(self.captured, index)]
-            verifiers.append(Verifier(self.captured, index, trials, tolerance, self.states))
+        verifiers = [
+            Verifier(self.captured, index, each, tolerances, self.states)
+            for index, each in enumerate(trials)
+        ]
         self._settle("verify", list(map(Verifier.search, verifiers, self.executables)))
         agreement = [each for verifier in verifiers for each in verifier.agreement]
         self.captured = dataclasses.replace(
@@ -202,3 +206,13 @@ class Compilation:
                 "some ops do not convert; allow fallback, or write converters for them:"
                 + "".join(unwanted)
             )
+
+
+def _preparing(trials: Sequence[Trials]) -> Iterator[None]:
+    """Runs the source model for one more trial at each step."""
+    for each in trials:
+        while True:
+            with TRACING:
+                if not each.prepare():
+                    break
+            yield

@@ -1,8 +1,10 @@
 """The options of a compilation, checked."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
+import numbers
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ import torch
 from poros_py.errors import PorosError
 from poros_py.runtime.device import usable_gpu
 
-PRECISIONS = (None, "fp32", "tf32", "fp16", "bf16")
+PRECISIONS = (None, "auto", "fp32", "tf32", "fp16", "bf16")
 EXECUTORS = ("auto", "gpu", "simulator")
 EXECUTOR_VARIABLE = "POROS_EXECUTOR"
 
@@ -63,7 +65,9 @@ class Options:
             raise PorosError("tuning times real engines, so it needs a GPU; leave it out")
         if not isinstance(options.repro_dir, str | os.PathLike | None):
             raise PorosError(f"repro_dir is {options.repro_dir!r}; give the path of a folder")
-        return options
+        if not isinstance(options.accumulate_fp32, bool):
+            raise PorosError(f"accumulate_fp32 is {options.accumulate_fp32!r}; give True or False")
+        return dataclasses.replace(options, tolerance=_tolerance(options.tolerance))
 
     @property
     def simulates(self) -> bool:
@@ -92,6 +96,16 @@ def executor_device(executor: str, near: torch.device | None, asked: Any = None)
     if executor == "auto":
         _say_simulated()
     return torch.device("cpu")
+
+
+def _tolerance(given: Any) -> float | None:
+    if given is None:
+        return None
+    if not isinstance(given, numbers.Real) or not 0 < float(given) < 1:
+        raise PorosError(
+            f"tolerance is {given!r}; give a relative error between 0 and 1, such as 1e-3"
+        )
+    return float(given)
 
 
 def _gpu_named(name: Any) -> torch.device:

@@ -46,7 +46,21 @@ class Overrides:
         return dataclasses.replace(self, in_torch={**dict.fromkeys(keys, reason), **self.in_torch})
 
     def with_float32(self, reasons: Mapping[int, str]) -> "Overrides":
-        return dataclasses.replace(self, in_float32={**reasons, **self.in_float32})
+        """Keeps the ops in true float32. One that is there already keeps its reason."""
+        exact = {key: why for key, why in self.in_float32.items() if key not in self.in_tf32}
+        in_float32 = {**self.in_float32, **reasons, **exact}
+        return dataclasses.replace(self, in_float32=in_float32, in_tf32=self.in_tf32 - {*reasons})
+
+    def with_tf32(self, reasons: Mapping[int, str]) -> "Overrides":
+        """Raises the ops to TF32, unless they are higher."""
+        in_tf32 = self.in_tf32 | (reasons.keys() - self.in_float32.keys())
+        return dataclasses.replace(self, in_float32={**reasons, **self.in_float32}, in_tf32=in_tf32)
+
+    def with_precision(self, precision: str) -> "Overrides":
+        """One precision throughout, in place of "auto" and of the ops that were raised."""
+        return dataclasses.replace(
+            self, precision=precision, in_float32={}, in_tf32=frozenset(), accumulation=""
+        )
 
     def with_cuts(self, keys: Iterable[int], reason: str) -> "Overrides":
         return dataclasses.replace(self, cuts={**dict.fromkeys(keys, reason), **self.cuts})

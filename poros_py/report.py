@@ -50,6 +50,7 @@ class Report:
     model: str
     executor: str
     precision: str | None
+    """The one that was asked for, or that "auto" chose."""
     engines: list[EngineSummary] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     kept_in_float32: list[Fallback] = field(default_factory=list)
@@ -65,6 +66,8 @@ class Report:
     """The ops that a user's converter declined or crashed on."""
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
     """By stage: capture, lower, build, load, tune and verify."""
+    precision_reason: str = ""
+    """Why "auto" chose the precision, or why verification raised ops above the given one."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -76,6 +79,8 @@ class Report:
             f"{_count(len(self.fallbacks), 'fallback')}, "
             f"precision {self.precision or 'as in the model'}, on {runs}"
         )
+        if self.precision_reason:
+            yield Text(self.precision_reason)
         yield from _table(
             ("Engine", "Inputs", "Outputs", "Ops", "Layers", "Plan"),
             [

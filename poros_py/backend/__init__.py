@@ -21,6 +21,8 @@ from poros_py.options import executor_device
 
 OPTIONS = (
     "precision",
+    "tolerance",
+    "accumulate_fp32",
     "fallback",
     "torch_ops",
     "executor",

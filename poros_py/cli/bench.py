@@ -1,5 +1,7 @@
 """`poros bench`: latency against eager, and the time by layer."""
 
+from typing import Any
+
 from poros_py.cli import flags
 from poros_py.cli.check import Modules
 from poros_py.cli.terminal import import_torch, show, working
@@ -15,6 +17,8 @@ def bench(
     as_json: flags.Json = False,
     checks: flags.Checks = False,
     modules: Modules = None,
+    tolerance: flags.Tolerance = None,
+    accumulate_fp32: flags.AccumulateFp32 = False,
 ) -> None:
     """Time a model on the GPU against eager PyTorch, and show where the time goes."""
     with working(as_json):
@@ -28,6 +32,7 @@ def bench(
 
         gpu = flags.Executor.gpu
         import_first(modules)
-        others = {"takes_saved": True, "tune": tune, "checks": checks, "describes_layers": True}
+        others: dict[str, Any] = {"takes_saved": True, "describes_layers": True, "tune": tune}
+        others |= {"checks": checks, "tolerance": tolerance, "accumulate_fp32": accumulate_fp32}
         result = profile(compilation_of(model, inputs, precision, gpu, False, torch_ops, **others))
     show(result, as_json)

@@ -45,11 +45,13 @@ def check(
             metavar="FOLDER", help="Write a script there for each network that TensorRT fails on."
         ),
     ] = None,
+    tolerance: flags.Tolerance = None,
+    accumulate_fp32: flags.AccumulateFp32 = False,
 ) -> None:
     """Compile a model and compare it with its source.
 
     Exits with 1 if the results differ, even where moving an op to float32 or to PyTorch fixes that,
-    and if a converter of yours crashes.
+    and if a converter of yours crashes. With --precision auto, an op in float32 is no mismatch.
     """
     with working(as_json):
         import_torch()
@@ -57,6 +59,7 @@ def check(
 
         import_first(modules)
         others: dict[str, Any] = {"takes_saved": True, "checks": checks, "repro_dir": repro_dir}
+        others |= {"tolerance": tolerance, "accumulate_fp32": accumulate_fp32}
         verdict = _verify(
             compilation_of(model, inputs, precision, executor, no_fallback, torch_ops, **others)
         )
@@ -108,18 +111,20 @@ def _verify(compilation: "Compilation") -> Verdict:
     from poros_py.network.registry import users_converter_for
     from poros_py.program import explained
     from poros_py.verification.blame import blame, suspects
-    from poros_py.verification.verifier import TOLERANCES
+    from poros_py.verification.tolerances import TOLERANCES
 
     before, first_built = compilation.captured.overrides, compilation.executables
     try:
         report = CompiledModel(compilation.finish(TOLERANCES)).report
     except MismatchError as error:
         return Verdict(None, [str(error)])
-    moved = []
+    moved, is_auto = [], compilation.options.precision == "auto"
     for nodes, first, last, built in zip(
         compilation.captured.nodes, before, compilation.captured.overrides, first_built, strict=True
     ):
-        for key, reason in {**last.in_float32, **last.in_torch}.items():
+        if last.accumulation != first.accumulation and not is_auto:
+            moved.append(f"Matmuls accumulate in float32: {last.accumulation}")
+        for key, reason in {**({} if is_auto else last.in_float32), **last.in_torch}.items():
             is_new = key not in first.in_torch and first.in_float32.get(key) != reason
             if is_new and nodes[key].op == "call_function":
                 parts = suspects(built, nodes[key])

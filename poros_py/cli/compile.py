@@ -37,6 +37,8 @@ def compile(
         ),
     ] = None,
     checks: flags.Checks = False,
+    tolerance: flags.Tolerance = None,
+    accumulate_fp32: flags.AccumulateFp32 = False,
 ) -> None:
     """Compile a model, compare it with its source, and save it."""
     with working(as_json):
@@ -48,7 +50,7 @@ def compile(
         import_torch()
         from poros_py.cli.models import compilation_of
         from poros_py.compiled import CompiledModel
-        from poros_py.verification.verifier import TOLERANCES
+        from poros_py.verification.tolerances import TOLERANCES
 
         compilation = compilation_of(
             model,
@@ -60,6 +62,8 @@ def compile(
             tune=tune,
             repro_dir=repro_dir,
             checks=checks,
+            tolerance=tolerance,
+            accumulate_fp32=accumulate_fp32,
         )
         compiled = CompiledModel(compilation.finish(TOLERANCES))
         if output is not None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 Precision = StrEnum("Precision", ["fp32", "tf32", "fp16", "bf16"])
+CompilePrecision = StrEnum("CompilePrecision", ["auto", "fp32", "tf32", "fp16", "bf16"])
 Executor = StrEnum("Executor", ["auto", "gpu", "simulator"])
 
 MODEL_HELP = "A TorchScript, torch.export, IR or .poros file, a Paddle model, or module:name."
@@ -39,7 +40,22 @@ Html = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 PrecisionOption = Annotated[
-    Precision | None, typer.Option(case_sensitive=False, help="Default: the model's own dtypes.")
+    CompilePrecision | None,
+    typer.Option(
+        case_sensitive=False,
+        help="auto is the fastest that verifies. Default: the model's own dtypes.",
+    ),
+]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(
+        metavar="ERROR",
+        show_default=False,
+        help="The relative L2 error to allow. Default: 1e-2 for auto, else the precision's own.",
+    ),
+]
+AccumulateFp32 = Annotated[
+    bool, typer.Option("--accumulate-fp32", help="Have fp16 matmuls add in float32.")
 ]
 NoFallback = Annotated[bool, typer.Option("--no-fallback", help="Fail if an op does not convert.")]
 TorchOps = Annotated[

@@ -59,6 +59,8 @@ def compilation_of(
     no_fallback: bool,
     torch_ops: Sequence[str] | None,
     takes_saved: bool = False,
+    tolerance: float | None = None,
+    accumulate_fp32: bool = False,
     **others: Any,
 ) -> Compilation:
     """A compilation from the flags that the commands share. `others` are for `Options.of`."""
@@ -70,12 +72,15 @@ def compilation_of(
         "torch_ops": ",".join(torch_ops or ()).replace(",", " ").split(),
         "executor": str(executor),
         "cache": True,
+        # A saved model keeps its own, unless these are given.
         **({"fallback": False} if no_fallback else {}),
+        **({"accumulate_fp32": True} if accumulate_fp32 else {}),
+        **({} if tolerance is None else {"tolerance": tolerance}),
     }
     if takes_saved and is_saved_model(named.model):
         return reopened(named.model, arguments, **others)
     given = CompileInputs.of(named.model, *arguments)
-    return Compilation.of(given, Options.of(given.nearest_gpu, **others))
+    return Compilation.of(given, Options.of(given.nearest_gpu, **others), will_verify=True)
 
 
 def find_model(word: str) -> Named:

@@ -35,6 +35,9 @@ class Metadata(TypedDict, total=False):
     key: int
     place: Place
     reason: str
+    exact_float32: bool
+    """Whether its float32 matmuls and convolutions avoid TF32. The default is its network's."""
+    accumulates_fp32: bool
 
 
 def metadata(node: Node) -> Metadata:

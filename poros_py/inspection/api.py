@@ -21,7 +21,7 @@ from poros_py.inspection.divergence.models import Compared, compare_models, of_o
 from poros_py.inspection.divergence.precisions import PrecisionView
 from poros_py.inspection.records import Comparison, Lowering, OutputPair, Row
 from poros_py.inspection.subject import DEFAULT_PRECISION, Subject
-from poros_py.lowering.precision import HALF_PRECISIONS
+from poros_py.lowering.precision import HALF_PRECISIONS, resolved
 from poros_py.progress import say
 from poros_py.reopening import is_saved_model
 from poros_py.verification.comparison import errors, mismatches
@@ -182,7 +182,7 @@ def _inspection(subject: Subject) -> Inspection:
         printable(source.name),
         source.framework,
         subject.inputs,
-        options.precision or "fp32",
+        resolved(options, subject.captured.overrides[subject.index]).precision or "fp32",
         options.executor,
         built.engines,
         len(subject.captured.variants),

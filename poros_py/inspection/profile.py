@@ -89,7 +89,7 @@ def profile(compilation: Compilation) -> Profile:
     log.debug("Timing")
     eager = request.source.reference
     eager = eager.to(device) if isinstance(eager, torch.nn.Module) else eager
-    half = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(compilation.options.precision or "")
+    half = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(model.report.precision or "")
     with torch.no_grad():
         ours = seconds_per_call(lambda: model(*args, **kwargs), device)
         with torch.autocast("cuda", half, enabled=half is not None):

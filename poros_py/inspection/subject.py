@@ -65,6 +65,11 @@ class Subject:
     def of(
         model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, precision: str, executor: str
     ) -> "Subject":
+        if precision == "auto":
+            raise PorosError(
+                'verification chooses what "auto" stands for; name a precision, or give a file '
+                "that was compiled with it"
+            )
         compilation = None
         if is_saved_model(model):
             args = (inputs,) if isinstance(inputs, torch.Tensor | Input) else inputs

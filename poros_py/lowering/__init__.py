@@ -9,7 +9,7 @@ from poros_py.graph.types import all_nodes, copy_graph
 from poros_py.graph.variant import Variant
 from poros_py.lowering.affine import fold_affine
 from poros_py.lowering.legalizer import Legalizer
-from poros_py.lowering.precision import apply_precision
+from poros_py.lowering.precision import apply_precision, mark_arithmetic, resolved
 from poros_py.lowering.rewrites import (
     AFTER_PRECISION,
     BARRIERS,
@@ -42,7 +42,8 @@ class _Context:
         No option takes a barrier out, not even `torch_ops` that names the ops it is made of.
         """
         legalizer = Legalizer(self.ranges, {}, frozenset())
-        apply_rewrites(graph, BARRIERS, Rewriter(legalizer, self.options.exact_float32))
+        is_exact = self.options.exact_float32 and not self.overrides.in_tf32
+        apply_rewrites(graph, BARRIERS, Rewriter(legalizer, is_exact))
 
 
 PASSES: tuple[Callable[[Graph, _Context], None], ...] = (
@@ -51,6 +52,7 @@ PASSES: tuple[Callable[[Graph, _Context], None], ...] = (
     lambda graph, c: apply_precision(graph, c.options.precision, c.ranges, c.overrides.in_float32),
     lambda graph, c: c.rewrite(graph, AFTER_PRECISION),
     lambda graph, c: c.add_barriers(graph),
+    lambda graph, c: mark_arithmetic(graph, c.options, c.overrides),
 )
 """They run on each block of a legalized graph, which is then partitioned into a program."""
 
@@ -61,13 +63,14 @@ def lower(variant: Variant, options: Options, overrides: Overrides) -> Program:
     Raises `Failure` if a converter fails on the real network, though it passed its trial.
     """
     graph, rewrites = lowered_graph(variant, options, overrides)
-    return program_of(graph, variant.ranges, options, overrides, rewrites)
+    return program_of(graph, variant.ranges, resolved(options, overrides), overrides, rewrites)
 
 
 def lowered_graph(
     variant: Variant, options: Options, overrides: Overrides
 ) -> tuple[Graph, list[str]]:
     """A copy of the variant's graph after the passes, and the rewrites that they made."""
+    options = resolved(options, overrides)
     graph, context = copy_graph(variant.graph), _Context(variant, options, overrides)
     context.legalizer.run(graph)
     for block in [*filter(None, map(block_of, all_nodes(graph))), graph]:

@@ -61,6 +61,14 @@ def op_name(node: Node) -> str:
     return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
 
 
+def multiplies(node: Node) -> bool:
+    return op_name(node) in MATMULS_AND_CONVOLUTIONS
+
+
+def is_cast(node: Node) -> bool:
+    return op_name(node) in _CASTS
+
+
 def resolved(options: Options, overrides: Overrides) -> Options:
     """The options with the chosen precision in place of "auto", which starts from fp16."""
     if options.precision != "auto":
@@ -73,9 +81,9 @@ def mark_arithmetic(graph: Graph, options: Options, overrides: Overrides) -> Non
     for node in graph.nodes:
         if place_of(node) is Place.ENGINE and node.target is not operator.getitem:
             if key_of(node) in overrides.in_float32:
-                node.meta["exact_float32"] = key_of(node) not in overrides.in_tf32
-            if overrides.accumulation:
-                node.meta["accumulates_fp32"] = True
+                annotate(node, exact_float32=key_of(node) not in overrides.in_tf32)
+            if options.accumulate_fp32 or overrides.accumulation:
+                annotate(node, accumulates_fp32=True)
 
 
 def apply_precision(

@@ -9,6 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from poros_py.errors import Unsupported
+from poros_py.graph.metadata import metadata
 from poros_py.graph.origin import origin_of
 from poros_py.graph.symbols import Ranges, bounds
 from poros_py.graph.torch_private import OpOverload
@@ -126,6 +127,8 @@ def translate(
             values[node] = values[node.all_input_nodes[0]][node.args[1]]
         else:
             first = net.raw.num_layers
+            net.exact_float32 = metadata(node).get("exact_float32", exact_float32)
+            net.accumulates_fp32 = metadata(node).get("accumulates_fp32", False)
             values[node] = _convert(net, node, values)
             results = values[node] if isinstance(values[node], list) else [values[node]]
             constants = sum(each is not None and each.value is not None for each in results)
@@ -133,6 +136,7 @@ def translate(
             assert function is not None
             note_layers(node, function, range(first, net.raw.num_layers), constants)
             note_use(function)
+    net.exact_float32 = exact_float32
     for node in outputs:
         net.node_name = node.name
         net.output(values[node])

@@ -52,6 +52,33 @@ def errors(actual: Any, expected: Any) -> tuple[float, float]:
     return worst
 
 
+def excess(actual: Any, expected: Any, tolerance: Tolerance) -> float:
+    """The worst error as a multiple of what the tolerance allows. Above 1 there is a mismatch."""
+    if any(mismatches(actual, expected, Tolerance(atol=math.inf, strays=1.0))):
+        return math.inf
+    shares = [0.0]
+    for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        wanted = _as_torch(wanted)
+        if isinstance(wanted, float):
+            got, wanted = torch.tensor([got, wanted], dtype=torch.float64)
+        if not isinstance(wanted, torch.Tensor) or not wanted.numel():
+            continue
+        if wanted.is_floating_point() or wanted.is_complex():
+            gap, size = _gaps(_wide(got), _wide(wanted))
+            shares.append(float((gap / _allowed(size, tolerance)).where(gap > 0, 0.0).max()))
+            if not math.isinf(tolerance.relative_l2):
+                floor = tolerance.atol * math.sqrt(gap.numel())
+                shares.append(_ratio(gap.norm(), floor + tolerance.relative_l2 * size.norm()))
+        else:
+            wrong = (got.cpu() != wanted.cpu()).double().mean()
+            shares.append(_ratio(wrong, torch.tensor(tolerance.strays)))
+    return max(shares)
+
+
+def _allowed(size: torch.Tensor, limit: Tolerance) -> torch.Tensor:
+    return limit.atol + limit.rtol * size + limit.max_error * size.max()
+
+
 def _outline(tree: Any) -> Any:
     """The structure, less what tells one named tuple class from its namesake."""
     if tree.is_leaf():
@@ -101,7 +128,7 @@ def _float_difference(actual: torch.Tensor, expected: torch.Tensor, limit: Toler
         return _worst("differs in being infinite", wrong, size, actual, expected)
     if math.isinf(limit.atol):
         return None
-    allowed = limit.atol + limit.rtol * size + limit.max_error * size.max()
+    allowed = _allowed(size, limit)
     if (wrong := gap > allowed).any():
         return _worst("differs", wrong, gap - allowed, actual, expected)
     beyond_floor = (gap.norm() - limit.atol * math.sqrt(gap.numel())).clamp(min=0)

@@ -47,19 +47,57 @@ class SourceFails(PorosError):
     """The oracle cannot run on the samples."""
 
 
-def trials_for(request: CompileInputs, variant: Variant) -> list["Trial"]:
+class Trials:
+    """A variant's trials. The source runs for each when it is first needed, or in `prepare`."""
+
+    def __init__(self, request: CompileInputs, variant: Variant) -> None:
+        self._request, self._variant = request, variant
+        self._made: list[Trial] = []
+        self._pending = trials_for(request, variant)
+        self._error: PorosError | None = None
+
+    def add(self, sizes: Iterable[Sizes]) -> None:
+        """Has these sizes tried too, with the examples' values, unless they are already."""
+        self._pending = itertools.chain(self._pending, self._at(list(sizes)))
+
+    def prepare(self) -> bool:
+        """Makes one more trial, if there is one. An error waits until the trials are needed."""
+        try:
+            if self._error is None and (trial := next(self._pending, None)):
+                self._made.append(trial)
+                return True
+        except PorosError as error:
+            self._error = error
+        return False
+
+    def __iter__(self) -> Iterator["Trial"]:
+        while self.prepare():
+            pass
+        if self._error is not None:
+            raise self._error
+        return iter(self._made)
+
+    def _at(self, sizes: list[Sizes]) -> Iterator["Trial"]:
+        for each in sizes:
+            if all(each != trial.sizes for trial in self._made):
+                yield Trial(self._request, self._variant, each, is_extra=True)
+
+
+def trials_for(request: CompileInputs, variant: Variant) -> Iterator["Trial"]:
     """The min, opt and max shapes; then, with other values, the first again and a seeded one."""
-    trials = [Trial(request, variant, sizes) for sizes in sizes_to_try(variant)]
+    trials = []
+    for each in sizes_to_try(variant):
+        trials.append(Trial(request, variant, each))
+        yield trials[-1]
     if not trials or trials[0].is_random:
-        return trials
+        return
     first, sizes = trials[0], seeded_sizes(variant)
     is_cheap = math.prod(first.sizes.values()) * _CHEAP <= math.prod(trials[-1].sizes.values())
     # A trial of a model with state has had other values already.
     if not first.is_stateful and (sizes is None or is_cheap):
-        trials += _extra(request, variant, first.sizes, first, [True])
+        yield from _extra(request, variant, first.sizes, first, [True])
     if sizes is not None:
-        trials += _extra(request, variant, sizes, first, [True, False])
-    return trials
+        yield from _extra(request, variant, sizes, first, [True, False])
 
 
 def _extra(
@@ -93,8 +131,8 @@ class Trial:
         self.is_random = draws_random_numbers(variant.graph)
         states = [node for node in variant.graph.nodes if state_of(node) is not None]
         self.is_stateful = bool(states)
-        self._request = request
         self._has_outcome = variant.outputs.tree.type is Outcome
+        self._request, self._variant = request, variant
         self._draws = any(map(is_random, all_nodes(variant.graph)))
         self._writes = bool(variant.graph.find_nodes(op="call_function", target=_WRITE))
         self.inputs = self._samples(variant, sizes, is_varied)
@@ -165,6 +203,11 @@ class Trial:
         if not self._has_outcome:
             return result
         return opened({"arguments afterwards": arguments, "result": result})
+
+    def emulated(self, executable: Executable, states: Iterable[torch.Tensor]) -> Any:
+        """The results of an executable that has no engines, with the kernels of the source's."""
+        with _quick_kernels(self._variant, self.sizes), true_float32():
+            return self.actual(executable, states)
 
     def _observe(self, call: Callable[[list[torch.Tensor]], Any]) -> Any:
         """The result and, where the model writes, the inputs after it and later results."""

@@ -1,13 +1,11 @@
-"""Compares an executable with its source. On a mismatch, finds the op at fault and fixes it."""
+"""Compares an executable with its source. On a mismatch, finds the ops at fault and fixes them."""
 
-import contextlib
 import dataclasses
 import logging
 import math
 import operator
-import re
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -15,11 +13,9 @@ from torch.fx import Node
 from poros_py.builder.failures import Outcome, Search, around_failures
 from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError
-from poros_py.graph.evaluation import run_graph
 from poros_py.graph.metadata import key_of
-from poros_py.graph.origin import origin_of
-from poros_py.graph.torch_private import pytree
-from poros_py.graph.types import tensor_types
+from poros_py.graph.symbols import Sizes
+from poros_py.lowering.precision import resolved
 from poros_py.network.crashes import is_under_test
 from poros_py.network.registry import users_converter_for
 from poros_py.observations import observe
@@ -30,45 +26,49 @@ from poros_py.report import Agreement
 from poros_py.runtime.executable import Executable
 from poros_py.runtime.stderr import without_tensorrts_noise
 from poros_py.verification.blame import ResultsDiffer, blame, suspects, worst_error
-from poros_py.verification.comparison import Tolerance, errors, mismatches
+from poros_py.verification.comparison import Tolerance, errors, excess, mismatches
+from poros_py.verification.rounding import NOTICEABLE, RoundingSearch
 from poros_py.verification.samples import describe
-from poros_py.verification.trial import Trial
+from poros_py.verification.tolerances import (
+    ANY_VALUES,
+    TOLERANCES,
+    coarsest_precision,
+    loosest_of,
+    tolerance_of,
+)
+from poros_py.verification.trial import Trial, Trials
+
+__all__ = ["TOLERANCES", "Verifier", "coarsest_precision"]
 
 MAX_REPAIRS = 8
+"""By bisection."""
 SINGLE_REPAIRS = 2
-
-TOLERANCES = {
-    "exact": Tolerance(),
-    "fp32": Tolerance(atol=1e-6, max_error=1e-3, relative_l2=2e-4, strays=1e-4),
-    "tf32": Tolerance(atol=1e-4, max_error=5e-2, relative_l2=2e-2, strays=2e-2),
-    "fp16": Tolerance(atol=1e-4, max_error=1e-1, relative_l2=2e-2, strays=2e-2),
-    "bf16": Tolerance(atol=1e-3, max_error=3e-1, relative_l2=1e-1, strays=1e-1),
-}
-ANY_VALUES = Tolerance(atol=math.inf, strays=1.0)
-_QUANTIZES = re.compile(r"pd_op\.(\w+_)?quantize_")
+MAX_RAISES = 4
+"""By emulation. The last one raises every op."""
+AIM = 0.7
+"""The share of the tolerance that a repair aims for, since engines round in their own order."""
+ROUNDING_AT_MOST = 4
+"""An error of more than this many times the emulated one has another cause."""
 
 log = logging.getLogger("poros_py")
 
 
-def coarsest_precision(captured: CapturedModel, index: int = 0) -> str:
-    """The precision to judge a variant by: the option, unless its own dtypes are coarser."""
-    if _quantizes_activations(captured.nodes[index]):
-        return "bf16"  # It has 8 bits too: a value that rounds the other way changes all after it.
-    dtypes = {each.dtype for node in captured.nodes[index] for each in tensor_types(node)}
-    asked = captured.options.precision
-    for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
-        if dtype in dtypes or asked == name:
-            return name
-    return asked or "fp32" if any(dtype.is_floating_point for dtype in dtypes) else "exact"
+class Finding(NamedTuple):
+    """How an executable did on a trial."""
 
+    executable: Executable
+    trial: Trial
+    actual: Any
+    text: str
+    """The mismatch, if there is one."""
+    excess: float = 0.0
 
-def _quantizes_activations(nodes: Sequence[Node]) -> bool:
-    """Whether a Paddle op rounds values that depend on the inputs. Rounded weights are exact."""
-    computed: set[Node] = set()
-    for node in nodes:
-        if node.op == "placeholder" or not computed.isdisjoint(node.all_input_nodes):
-            computed.add(node)
-    return any(_QUANTIZES.match(origin_of(node).op) for node in computed)
+    @property
+    def overrides(self) -> Overrides:
+        return self.executable.program.overrides
+
+    def __str__(self) -> str:
+        return f"at inputs ({describe(self.trial.inputs)}), {self.text}"
 
 
 class Verifier:
@@ -78,62 +78,50 @@ class Verifier:
         self,
         captured: CapturedModel,
         index: int,
-        trials: Sequence[Trial],
-        tolerance: Tolerance,
+        trials: Trials,
+        tolerances: Mapping[str, Tolerance],
         states: dict[int, torch.Tensor],
     ) -> None:
         self._variant, self._nodes = captured.variants[index], captured.nodes[index]
         self._options = captured.options
         self._states = states
-        self._loosest = TOLERANCES[coarsest_precision(captured, index)]
         self._trials = trials
-        self._tolerance = tolerance
+        self._tolerance = tolerance_of(captured, index, tolerances)
+        self._loosest = loosest_of(captured, index)
+        self._is_auto = self._options.precision == "auto"
+        self._may_raise = self._options.fallback or self._is_auto
+        self._may_round = coarsest_precision(captured, index) not in ("exact", "fp32")
+        self._has_tried_accumulation = self._options.accumulate_fp32
+        self._rounding: RoundingSearch | None = None
+        self._raises = self._repairs = 0
         self.agreement: list[Agreement] = []
 
     def search(self, executable: Executable) -> Search:
         """Settles on the executable, or on one that agrees with some ops in float32 or PyTorch."""
-        for repairs in range(MAX_REPAIRS + 1):
-            self.agreement = []
-            failures = ((trial, self._mismatch(executable, trial)) for trial in self._trials)
-            trial, mismatch = next(((t, m) for t, m in failures if m), (None, None))
-            if trial is None:
-                break
+        while finding := self.first_mismatch(executable):
+            log.debug("The error is %.2g times what is allowed: %s", finding.excess, finding)
             say("The results differ; looking for the op at fault")
-            culprit = yield from self._first_to_diverge(executable, trial)
-            finding = f"at inputs ({describe(trial.inputs)}), {mismatch}"
-            if culprit is None:
-                raise self._error(
-                    f"{finding}, even with every op in PyTorch; the model does something that a "
-                    "trace cannot see, such as keeping state in Python or using NumPy",
-                    executable,
-                    trial,
-                )
-            overflows, nodes = self._overflows(trial), suspects(executable, culprit)
-            is_users = any(users_converter_for(node.target) for node in nodes)
-            verb = "overflows float16" if key_of(culprit) in overflows else "diverges"
-            at_fault = explained(culprit, "")
-            finding += f". The first op that {verb} is {at_fault.op} at {at_fault.source}"
-            if not self._options.fallback or repairs == MAX_REPAIRS:
-                if not is_users and not is_under_test():
-                    finding += "; keep it in PyTorch with torch_ops, or use a higher precision"
-                raise self._error(f"{finding}\n{blame(executable, nodes)}", executable, trial)
-            if is_users and not overflows:
-                log.warning("poros_py: %s\n%s", finding, blame(executable, nodes, False))
-            repaired = self._repair(executable.program.overrides, culprit, overflows, str(mismatch))
-            if repairs >= SINGLE_REPAIRS and not overflows:
-                repaired = self._widened_from(repaired, culprit)
-            executable = yield from around_failures(self._nodes, repaired, self._options)
+            repaired = yield from self._for_rounding(finding)
+            executable = repaired or (yield from self._for_a_fault(finding))
+        self._rounding = None
         return executable
 
-    def _error(self, message: str, executable: Executable, trial: Trial) -> ResultsDiffer:
-        error = ResultsDiffer(message.rstrip())
-        error.tensors = {"inputs": trial.inputs, "expected": trial.expected}
-        with contextlib.suppress(PorosError, RuntimeError, IndexError):
-            error.tensors["actual"] = actual = trial.actual(executable, self._states.values())
-            observe(self._options.device, worst_error(actual, trial.expected))
-        return error
+    def add_sizes(self, sizes: Iterable[Sizes]) -> None:
+        """Compares at these sizes too, from now on. The variant must serve them."""
+        self._trials.add(sizes)
 
-    def _mismatch(self, executable: Executable, trial: Trial) -> str | None:
+    def first_mismatch(self, executable: Executable) -> Finding | None:
+        """Runs the trials until one differs, and repairs nothing. It fills `agreement`."""
+        self.agreement = []
+        for trial in self._trials:
+            if (finding := self._compared(executable, trial)).text:
+                return finding
+            if not trial.is_random and not trial.is_extra:
+                measured = errors(finding.actual, trial.expected)
+                self.agreement.append(Agreement(describe(trial.inputs), *measured))
+        return None
+
+    def _compared(self, executable: Executable, trial: Trial) -> Finding:
         say(f"Comparing with the source at {describe(trial.inputs)}")
         try:
             with without_tensorrts_noise():
@@ -141,16 +129,143 @@ class Verifier:
         except torch.OutOfMemoryError:
             raise
         except (PorosError, RuntimeError, IndexError) as error:
-            return f"the compiled model fails: {error}"
-        tolerance = ANY_VALUES if trial.is_random else self._tolerance
-        found = list(mismatches(actual, trial.expected, tolerance))
-        if found and trial.is_extra:  # A tighter tolerance was chosen for the user's own values.
-            found = list(mismatches(actual, trial.expected, self._loosest)) and found
-        if not found and not trial.is_random and not trial.is_extra:
-            self.agreement.append(
-                Agreement(describe(trial.inputs), *errors(actual, trial.expected))
+            return Finding(executable, trial, None, f"the compiled model fails: {error}", math.inf)
+        found = [list(mismatches(actual, trial.expected, x)) for x in self._tolerances(trial)]
+        if not all(found):
+            return Finding(executable, trial, actual, "")
+        text = "; ".join(found[0][:3])
+        return Finding(executable, trial, actual, text, self._excess(trial, actual))
+
+    def _tolerances(self, trial: Trial) -> list[Tolerance]:
+        """A result must be within one. A tight tolerance was chosen for the user's own values."""
+        if trial.is_random:
+            return [ANY_VALUES]
+        return [self._tolerance, self._loosest] if trial.is_extra else [self._tolerance]
+
+    def _excess(self, trial: Trial, actual: Any) -> float:
+        return min(excess(actual, trial.expected, each) for each in self._tolerances(trial))
+
+    def _built(self, overrides: Overrides) -> Search:
+        return around_failures(self._nodes, overrides, self._options)
+
+    def _for_rounding(self, finding: Finding) -> Generator[Overrides, Outcome, Executable | None]:
+        """A repair of rounding or overflow, or None if the mismatch has another cause."""
+        overrides, trial = finding.overrides, finding.trial
+        if not self._may_round or overrides.precision == "fp32" or self._raises == MAX_RAISES:
+            return None
+        try:
+            rounding = self._rounding = self._rounding or RoundingSearch(
+                self._variant, self._options, overrides, self._excess
             )
-        return "; ".join(found[:3]) or None
+            emulated = rounding.excess(overrides, trial)
+            is_unexplained = finding.excess > emulated * NOTICEABLE
+            accumulates = is_unexplained and self._may_accumulate(rounding, finding)
+            if emulated > 1 or not accumulates:
+                overrides = self._raised(rounding, finding, emulated, accumulates)
+        except ResultsDiffer:
+            raise
+        except (PorosError, RuntimeError, IndexError) as error:
+            log.debug("The graph cannot be emulated: %s", error)
+            self._may_round = False
+            return None
+        if accumulates and overrides.precision not in ("tf32", "fp32"):
+            self._has_tried_accumulation = True
+            overrides = dataclasses.replace(overrides, accumulation=f"in fp16, {finding.text}")
+        if overrides == finding.overrides:
+            return None
+        is_only_accumulation = dataclasses.replace(overrides, accumulation="") == finding.overrides
+        reason = overrides.precision_reason or f"in {self._precision(finding)}, {finding.text}"
+        executable = yield from self._built(dataclasses.replace(overrides, precision_reason=reason))
+        if not is_only_accumulation or self._improves(executable, finding):
+            return executable
+        return (yield from self._for_rounding(finding))
+
+    def _improves(self, executable: Executable, finding: Finding) -> bool:
+        again = self._compared(executable, finding.trial)
+        return not again.text or again.excess * NOTICEABLE < finding.excess
+
+    def _precision(self, finding: Finding) -> str | None:
+        return resolved(self._options, finding.overrides).precision
+
+    def _may_accumulate(self, rounding: RoundingSearch, finding: Finding) -> bool:
+        if self._has_tried_accumulation or finding.overrides.accumulation or not self._may_raise:
+            return False
+        return rounding.accumulation_matters(finding.overrides, finding.trial)
+
+    def _raised(
+        self, rounding: RoundingSearch, finding: Finding, emulated: float, accumulates: bool
+    ) -> Overrides:
+        """The overrides with the ops raised whose rounding explains the finding, if it does."""
+        overrides, trial = finding.overrides, finding.trial
+        is_near = finding.excess <= emulated * ROUNDING_AT_MOST
+        if not (is_near or emulated > 1):
+            return overrides
+        if self._excess(trial, unrounded := rounding.unrounded(trial)) > 1:
+            if not self._is_auto or self._precision(finding) == "fp32":
+                self._refuse_if_too_tight(finding, unrounded)
+            elif not any(mismatches(unrounded, trial.expected, self._loosest)):
+                return overrides.with_precision("fp32")
+            return overrides
+        if not self._may_raise:
+            if is_near and emulated > 1:
+                self._refuse_rounding(rounding, finding)
+            return overrides
+        self._raises += 1
+        aim = AIM if self._raises < MAX_RAISES else 0.0
+        if is_near and not accumulates and emulated < finding.excess:
+            aim *= emulated / finding.excess
+        trials = [trial, *(each for each in self._trials if each is not trial)]
+        raised = rounding.repaired(overrides, trials, aim)
+        is_a_choice = self._is_auto and raised != overrides
+        return rounding.fastest(raised, trials, aim) if is_a_choice else raised
+
+    def _refuse_rounding(self, rounding: RoundingSearch, finding: Finding) -> None:
+        advice = 'pass precision="auto", which raises the ops that need it'
+        if overflows := rounding.overflows(finding.overrides, finding.trial):
+            first = min(key for key, why in overflows.items() if "nearly" not in why)
+            raise self._blamed(
+                finding, self._nodes[first], "first op that overflows float16", advice
+            )
+        if (worst := rounding.worst(finding.overrides, finding.trial)) is not None:
+            raise self._blamed(
+                finding, self._nodes[worst], "op whose rounding matters most", advice
+            )
+
+    def _refuse_if_too_tight(self, finding: Finding, best: Any) -> None:
+        """Raises if the best result misses the user's tolerance by float rounding alone."""
+        bound, expected = self._options.tolerance, finding.trial.expected
+        if bound is not None and not any(mismatches(best, expected, self._loosest)):
+            enough = bound * excess(best, expected, self._tolerance) * 2
+            raise self._error(
+                f"a tolerance of {bound:g} is finer than the model's own dtypes compute: "
+                f"{finding}; give one of {enough:.0e} or more",
+                finding,
+            )
+
+    def _for_a_fault(self, finding: Finding) -> Search:
+        """Moves the first op that diverges to float32, or to PyTorch."""
+        self._rounding = None
+        self._refuse_if_too_tight(finding, finding.actual)
+        culprit = yield from self._first_to_diverge(finding.executable, finding.trial)
+        if culprit is None:
+            raise self._error(
+                f"{finding}, even with every op in PyTorch; the model does something that a "
+                "trace cannot see, such as keeping state in Python or using NumPy",
+                finding,
+            )
+        repaired = self._moved(finding, key_of(culprit))
+        is_allowed = self._options.fallback or (
+            self._is_auto and repaired.in_torch == finding.overrides.in_torch
+        )
+        advice = "keep it in PyTorch with torch_ops, or use a higher precision"
+        if not is_allowed or self._repairs == MAX_REPAIRS:
+            raise self._blamed(finding, culprit, "first op that diverges", advice)
+        nodes = suspects(finding.executable, culprit)
+        if any(users_converter_for(node.target) for node in nodes):
+            sentence = _naming(finding, culprit, "first op that diverges")
+            log.warning("poros_py: %s\n%s", sentence, blame(finding.executable, nodes, False))
+        self._repairs += 1
+        return (yield from self._built(repaired))
 
     def _first_to_diverge(
         self, executable: Executable, trial: Trial
@@ -164,54 +279,42 @@ class Verifier:
         keys = [key for key in keys if self._nodes[key].target is not operator.getitem]
         low, high = 0, len(keys)
         while low < high:
-            count = (low + high) // 2
+            count = (low + high) // 2 if low else 0  # With none, nothing has to be built.
             overrides = executable.program.overrides.with_torch(keys[count:], "on trial")
-            partial = yield from around_failures(self._nodes, overrides, self._options)
-            low, high = (low, count) if self._mismatch(partial, trial) else (count + 1, high)
+            partial = yield from self._built(overrides)
+            low, high = (low, count) if self._compared(partial, trial).text else (count + 1, high)
         return self._nodes[keys[low - 1]] if low else None
 
-    def _overflows(self, trial: Trial) -> dict[int, str]:
-        """The ops that make or take a value too large for float16."""
-        found: dict[int, str] = {}
-        if self._options.precision != "fp16":
-            return found
-
-        def visit(node: Node, value: Any) -> None:
-            for tensor in pytree.tree_leaves(value):
-                if (
-                    isinstance(tensor, torch.Tensor)
-                    and tensor.is_floating_point()
-                    and tensor.numel()
-                ):
-                    largest = float(tensor.nan_to_num(0, 0, 0).abs().max())
-                    if largest > torch.finfo(torch.float16).max:
-                        found[key_of(node)] = f"its result, {largest:.3g}, overflows float16"
-                        for user in node.users:
-                            found[key_of(user)] = f"its operand, {largest:.3g}, overflows float16"
-
-        with torch.no_grad():
-            inputs = [tensor.cpu() for tensor in trial.inputs]
-            run_graph(self._variant.graph, inputs, trial.sizes, visit)
-        return found
-
-    def _repair(
-        self, overrides: Overrides, culprit: Node, overflows: dict[int, str], mismatch: str
-    ) -> Overrides:
-        key, precision = key_of(culprit), self._options.precision
-        if precision in ("fp16", "bf16") and key not in overrides.in_float32:
-            return overrides.with_float32({key: f"in {precision}, {mismatch}", **overflows})
+    def _moved(self, finding: Finding, key: int) -> Overrides:
+        overrides, precision = finding.overrides, self._precision(finding)
+        is_exact = key in overrides.in_float32 and key not in overrides.in_tf32
+        if precision in ("fp16", "bf16") and not is_exact:
+            overrides = overrides.with_float32({key: f"in {precision}, {finding.text}"})
+            if self._repairs < SINGLE_REPAIRS:
+                return overrides
+            # Where errors add up over many ops, no few of them are to blame.
+            reason = f"in {precision}, rounding errors have added up by here"
+            return overrides.with_float32(dict.fromkeys(range(key, len(self._nodes)), reason))
         without = {other: why for other, why in overrides.in_float32.items() if other != key}
         overrides = dataclasses.replace(overrides, in_float32=without)
-        return overrides.with_torch([key], f"in an engine it is the first to diverge: {mismatch}")
+        reason = f"in an engine it is the first to diverge: {finding.text}"
+        return overrides.with_torch([key], reason)
 
-    def _widened_from(self, overrides: Overrides, culprit: Node) -> Overrides:
-        """Keeps every op from the culprit on in float32.
+    def _blamed(self, finding: Finding, culprit: Node, role: str, advice: str) -> ResultsDiffer:
+        nodes, message = suspects(finding.executable, culprit), _naming(finding, culprit, role)
+        if not any(users_converter_for(node.target) for node in nodes) and not is_under_test():
+            message += f"; {advice}"
+        return self._error(f"{message}\n{blame(finding.executable, nodes)}", finding)
 
-        Where rounding errors add up over many ops, no few of them are to blame.
-        """
-        key, precision = key_of(culprit), self._options.precision
-        if key not in overrides.in_float32:
-            return overrides
-        later = range(key, len(self._nodes))
-        reason = f"in {precision}, rounding errors have added up by here"
-        return overrides.with_float32(dict.fromkeys(later, reason))
+    def _error(self, message: str, finding: Finding) -> ResultsDiffer:
+        error, trial = ResultsDiffer(message.rstrip()), finding.trial
+        error.tensors = {"inputs": trial.inputs, "expected": trial.expected}
+        if finding.actual is not None:
+            error.tensors["actual"] = finding.actual
+            observe(self._options.device, worst_error(finding.actual, trial.expected))
+        return error
+
+
+def _naming(finding: Finding, culprit: Node, role: str) -> str:
+    at_fault = explained(culprit, "")
+    return f"{finding}. The {role} is {at_fault.op} at {at_fault.source}"

@@ -59,3 +59,12 @@ def test_a_fused_layer_lists_each_of_its_source_ops():
     fused, copy = traced_back({"fused": [1.0] * 19 + [99.0], "copy": [0.5] * 40}, layers, origins)
     assert (fused.milliseconds, fused.ops) == (1, ["aten::conv2d", "aten::relu"])
     assert (fused.sources, copy.milliseconds, copy.ops) == (["a.py:1", "a.py:2"], 1, [])
+
+
+def test_auto_precision_and_its_tolerance_are_saved(poros, net):
+    words = ["-i", "8x32", "--precision", "auto", "--json"]
+    assert poros("check", net, *words)["report"]["precision"] == "fp16"
+    report = poros("compile", net, *words, "--tolerance", "2e-5", "-o", "net.poros")
+    assert report["precision"] == "fp32" and report["agreement"][0]["relative_l2"] < 2e-5
+    assert "2e-05" in poros("check", "net.poros", "--json")["report"]["precision_reason"]
+    assert "between 0 and 1" in poros("check", net, *words[:2], "--tolerance", "0", exits=2).stderr

@@ -22,8 +22,8 @@ from poros_py.testing.checking import CheckFailed, beside_the_simulator
 from poros_py.testing.opinfo.cases import Case, cases_of, find_entry
 from poros_py.verification.blame import worst_error
 from poros_py.verification.comparison import Tolerance, mismatches
+from poros_py.verification.tolerances import ANY_VALUES
 from poros_py.verification.trial import trials_for
-from poros_py.verification.verifier import ANY_VALUES
 
 SAMPLES_PER_ENGINE = 10
 

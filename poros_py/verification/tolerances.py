@@ -1,0 +1,89 @@
+"""How far a compiled model may be from its source, and the precision that "auto" starts from."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch.fx import Node
+
+from poros_py.capture.captured_model import CapturedModel
+from poros_py.graph.origin import origin_of
+from poros_py.graph.types import draws_random_numbers, tensor_types
+from poros_py.overrides import Overrides
+from poros_py.verification.comparison import Tolerance
+
+TOLERANCES = {
+    "exact": Tolerance(),
+    "fp32": Tolerance(atol=1e-6, max_error=1e-3, relative_l2=2e-4, strays=1e-4),
+    "tf32": Tolerance(atol=1e-4, max_error=5e-2, relative_l2=2e-2, strays=2e-2),
+    "fp16": Tolerance(atol=1e-4, max_error=1e-1, relative_l2=2e-2, strays=2e-2),
+    "bf16": Tolerance(atol=1e-3, max_error=3e-1, relative_l2=1e-1, strays=1e-1),
+}
+ANY_VALUES = Tolerance(atol=math.inf, strays=1.0)
+AUTO_TOLERANCE = 1e-2
+_QUANTIZES = re.compile(r"pd_op\.(\w+_)?quantize_")
+
+
+def coarsest_precision(captured: CapturedModel, index: int = 0) -> str:
+    """The precision to judge a variant by: the option, unless its own dtypes are coarser."""
+    own, asked = own_precision(captured.nodes[index]), captured.options.precision
+    for name in ("bf16", "fp16"):
+        if name in (own, "fp16" if asked == "auto" else asked):
+            return name
+    return own if own == "exact" else asked or own
+
+
+def own_precision(nodes: Sequence[Node]) -> str:
+    """The coarsest that the source itself computes in."""
+    if _quantizes_activations(nodes):
+        return "bf16"  # It has 8 bits too: a value that rounds the other way changes all after it.
+    has_floats = any(x.dtype.is_floating_point for node in nodes for x in tensor_types(node))
+    return _own_half(nodes) or ("fp32" if has_floats else "exact")
+
+
+def _own_half(nodes: Sequence[Node]) -> str | None:
+    dtypes = {each.dtype for node in nodes for each in tensor_types(node)}
+    return "bf16" if torch.bfloat16 in dtypes else "fp16" if torch.float16 in dtypes else None
+
+
+def _quantizes_activations(nodes: Sequence[Node]) -> bool:
+    """Whether a Paddle op rounds values that depend on the inputs. Rounded weights are exact."""
+    computed: set[Node] = set()
+    for node in nodes:
+        if node.op == "placeholder" or not computed.isdisjoint(node.all_input_nodes):
+            computed.add(node)
+    return any(_QUANTIZES.match(origin_of(node).op) for node in computed)
+
+
+def tolerance_of(
+    captured: CapturedModel, index: int, tolerances: Mapping[str, Tolerance] = TOLERANCES
+) -> Tolerance:
+    """The variant's: the one that the user set, or else that of its precision in the table."""
+    own, bound = own_precision(captured.nodes[index]), captured.options.tolerance
+    if captured.options.precision == "auto" and bound is None and tolerances is TOLERANCES:
+        bound = max(AUTO_TOLERANCE, TOLERANCES[own].relative_l2)
+    if bound is None:
+        return tolerances[coarsest_precision(captured, index)]
+    if own == "exact":
+        return tolerances[own]
+    floor = min(TOLERANCES[own].atol, bound / 200)
+    return Tolerance(atol=floor, max_error=5 * bound, relative_l2=bound, strays=bound)
+
+
+def loosest_of(captured: CapturedModel, index: int) -> Tolerance:
+    """What a result may always be off by, on values other than the user's own."""
+    if captured.options.precision == "auto" or captured.options.tolerance is not None:
+        return TOLERANCES[own_precision(captured.nodes[index])]
+    return TOLERANCES[coarsest_precision(captured, index)]
+
+
+def first_overrides(captured: CapturedModel, index: int) -> Overrides:
+    """The variant's overrides, with a precision to start from if that is "auto"."""
+    overrides = captured.overrides[index]
+    if captured.options.precision != "auto" or overrides.precision is not None:
+        return overrides
+    is_random = draws_random_numbers(captured.variants[index].graph)  # Its values go unverified.
+    precision = _own_half(captured.nodes[index]) or ("fp32" if is_random else "fp16")
+    return dataclasses.replace(overrides, precision=precision)

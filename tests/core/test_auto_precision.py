@@ -1,0 +1,86 @@
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import poros_py as poros
+from poros_py.compiler import Compilation
+from poros_py.frontends.compile_inputs import CompileInputs
+from poros_py.network import Network, Tensor
+from poros_py.options import Options
+from poros_py.verification.comparison import errors
+from poros_py.verification.trial import Trials
+from poros_py.verification.verifier import TOLERANCES, Verifier
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The overrides of each build."""
+    seen, attempt = [], Compilation._attempt
+
+    def counted(self, asked):
+        seen.extend(asked.values())
+        return attempt(self, asked)
+
+    monkeypatch.setattr(Compilation, "_attempt", counted)
+    return seen
+
+
+def error_of(compiled, model, *inputs):
+    return errors(compiled(*inputs), model(*inputs))[1]
+
+
+def raised_lines(compiled):
+    return " ".join(each.source for each in compiled.report.kept_in_float32)
+
+
+class Cancelling(nn.Module):
+    """A wide body that is fine in fp16, and a small head whose rounding is magnified."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 8))
+        self.lift, self.drop = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
+        nn.init.constant_(self.lift.bias, 100)
+        self.drop.weight.data -= self.drop.weight.data.mean(1, keepdim=True)
+
+    def forward(self, x):
+        x = self.body(x)
+        x = self.lift(x)
+        return self.drop(x)
+
+
+def test_auto_is_fp16_in_one_build_where_that_verifies(builds):
+    model, x = Cancelling().body, torch.randn(64, 16)
+    compiled = poros.compile(model, (x,), precision="auto")
+    assert (compiled.report.precision, len(builds)) == ("fp16", 1)
+    assert not compiled.report.kept_in_float32
+    assert 3e-5 < error_of(compiled, model, x) < 1e-2
+
+
+def test_auto_raises_only_the_ops_that_need_it_and_a_file_keeps_them(builds):
+    model, x = Cancelling(), torch.randn(64, 16)
+    compiled = poros.compile(model, (x,), precision="auto", fallback=False)
+    assert (compiled.report.precision, len(builds)) == ("fp16", 2)
+    assert "self.drop" in raised_lines(compiled) and "self.body" not in raised_lines(compiled)
+    assert error_of(compiled, model, x) < 1e-2
+    compiled.save(file := io.BytesIO())
+    loaded = poros.load(io.BytesIO(file.getvalue()))
+    assert loaded(x).equal(compiled(x))
+    assert loaded.report.precision_reason == compiled.report.precision_reason != ""
+
+
+def test_a_verifier_tries_more_sizes_and_repairs_nothing(scratch_registry):
+    @poros.converter(torch.ops.aten.neg.default)
+    def neg(net: Network, x: Tensor) -> Tensor:
+        return net.where(net.tensor(x.shape[0]).eq(37), x, -x)
+
+    given = CompileInputs.of(torch.neg, (poros.Input(min=(1,), opt=(4,), max=(64,)),), None)
+    compilation = Compilation.of(given, Options.of())
+    (variant,), (executable,) = compilation.captured.variants, compilation.executables
+    verifier = Verifier(compilation.captured, 0, Trials(given, variant), TOLERANCES, {})
+    assert verifier.first_mismatch(executable) is None
+    verifier.add_sizes([dict.fromkeys(variant.ranges, 37)])
+    assert "float32[37]" in str(verifier.first_mismatch(executable))
+    assert len(verifier.agreement) == 3
