@@ -8,11 +8,12 @@ from poros_py.errors import MismatchError, PorosError, Unsupported
 if TYPE_CHECKING:
     from poros_py import compat, testing
     from poros_py.api import compile
-    from poros_py.compiled import CompiledModel, load
+    from poros_py.compiled import CompiledModel
     from poros_py.frontends.paddle import paddle_rule
     from poros_py.graph.inputs import Input
     from poros_py.inspection import copy_weights, diff, inspect
     from poros_py.network.registry import converter
+    from poros_py.optimizing import load, optimize
     from poros_py.report import Report
 else:
     __getattr__ = lazy_attributes(
@@ -27,7 +28,8 @@ else:
             "copy_weights": "poros_py.inspection",
             "diff": "poros_py.inspection",
             "inspect": "poros_py.inspection",
-            "load": "poros_py.compiled",
+            "load": "poros_py.optimizing",
+            "optimize": "poros_py.optimizing",
             "paddle_rule": "poros_py.frontends.paddle",
             "testing": "poros_py.testing",
         },
@@ -47,6 +49,7 @@ __all__ = [
     "diff",
     "inspect",
     "load",
+    "optimize",
     "paddle_rule",
     "testing",
 ]

@@ -1,0 +1,121 @@
+"""`poros.optimize` and `poros.load`."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, overload
+
+import torch
+
+from poros_py import api, compiled, progress
+from poros_py.compiled import CompiledModel
+from poros_py.errors import PorosError
+from poros_py.optimizing.copying import copy_of, modules_of
+from poros_py.optimizing.optimized import File, Optimized, load_into
+from poros_py.optimizing.ranges import check_ranges
+from poros_py.optimizing.search import Search
+from poros_py.runtime.heap import trim_heap
+
+Model = TypeVar("Model")
+Device = torch.device | str | int | None
+
+log = logging.getLogger("poros_py")
+
+
+def optimize(
+    model: Model,
+    run: Callable[[Model], Any],
+    *,
+    ranges: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Model:
+    """Gives a copy of the model in which the largest parts that can be compiled run as engines.
+
+    The copy is of the model's own class, and has `poros.report` and `poros.save`. A call that no
+    engine serves runs in PyTorch. The model itself is left unchanged.
+
+    Args:
+        model: An `nn.Module`, or an object that holds modules, such as a diffusion pipeline.
+        run: Uses the model that it is given on real inputs, and returns what is to be compared
+            with the original. It is called several times.
+        ranges: `(min, max)` for "batch", "length" or "cache", and a `poros.Input` for any argument,
+            by its name. The default is the sizes that `run` shows, with room to spare.
+        **options: Those of `poros.compile`, such as `precision`, for each part.
+    """
+    if not callable(run) or isinstance(run, torch.nn.Module):
+        raise PorosError(
+            f"run is a {type(run).__name__}; give a function that uses the model, "
+            "as in lambda m: m(x)"
+        )
+    _check_options(options)
+    fast: Model = copy_of(model)
+    modules = modules_of(fast)
+    check_ranges(ranges := {} if ranges is None else ranges, modules)
+    search = Search(fast, modules, run, ranges, options)
+    with progress.shown():
+        routers = search.routers()
+    Optimized(fast, routers, search.in_pytorch, search.verdict, search.seconds)
+    if not routers:
+        log.warning("poros_py: no part runs in an engine; the copy's poros.report says why")
+    del search
+    trim_heap()
+    return fast
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    """A bad option must be an error, and not every part's reason to stay in PyTorch."""
+    known = inspect.signature(api.compile).parameters.keys() - {"model", "inputs", "kwargs"}
+    if unknown := sorted(options.keys() - known):
+        raise PorosError(f"optimize has no option {unknown[0]}; it has ranges, and {sorted(known)}")
+    api.compile(torch.nn.Identity(), (torch.zeros(1),), **options)
+
+
+@overload
+def load(
+    path: File,
+    *,
+    into: None = None,
+    device: Device = None,
+    executor: str = "auto",
+    verify: bool = True,
+    cache: bool = True,
+) -> CompiledModel: ...
+
+
+@overload
+def load(
+    path: File,
+    *,
+    into: Model,
+    device: Device = None,
+    executor: str = "auto",
+    verify: bool = True,
+    cache: bool = True,
+) -> Model: ...
+
+
+def load(
+    path: File,
+    *,
+    into: Any = None,
+    device: Device = None,
+    executor: str = "auto",
+    verify: bool = True,
+    cache: bool = True,
+) -> Any:
+    """Reads a model that `save` wrote. The file holds plans, which are code: it must be trusted.
+
+    Args:
+        path: The file's path, or an open binary file, which is read to its end.
+        into: For a file of `poros.optimize`, the model that was optimized. It is left unchanged,
+            and the result is a copy of it. Another model or other weights are refused.
+        device: The GPU to run on. The default is that of `into`, or else the current one.
+        executor: "gpu", "simulator", or "auto" for the GPU where there is one.
+        verify: Whether engines that are new, or new to this GPU, are compared with the saved graph.
+        cache: Whether to use the cache on disk for what the file lacks.
+    """
+    options: dict[str, Any] = {"executor": executor, "verify": verify, "cache": cache}
+    if into is None:
+        return compiled.load(path, device=device, **options)
+    with progress.shown():
+        return load_into(path, into, {"device": device, **options})

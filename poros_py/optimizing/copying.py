@@ -1,0 +1,98 @@
+"""Finds the modules that a model or a pipeline holds, and copies it."""
+
+import contextlib
+import copy
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from poros_py.errors import PorosError, first_line
+from poros_py.graph.objects import is_object, parts_of
+from poros_py.optimizing.torch_private import hooks_of
+
+_MAX_DEPTH = 3
+"""Of the attributes, lists and dicts between a pipeline and its modules."""
+
+
+def modules_of(model: Any) -> dict[str, nn.Module]:
+    """Every module by its path, parents first. One that is held twice has its first path."""
+    found: dict[str, nn.Module] = {}
+    seen: set[nn.Module] = set()
+    for path, root in _roots(model, "", _MAX_DEPTH):
+        found.update(root.named_modules(seen, path))
+    return found
+
+
+def _roots(value: Any, path: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(value, nn.Module):
+        yield path, value
+    elif depth:
+        for key, part in (parts_of(value) or {}).items():
+            yield from _roots(part, f"{path}.{key}" if path else str(key), depth - 1)
+
+
+def copy_of(model: Any) -> Any:
+    """A deep copy whose parameters need no gradient. It calls the same hooks as the original."""
+    kind = type(model).__name__
+    can_hold = isinstance(model, nn.Module) or (is_object(model) and hasattr(model, "__dict__"))
+    modules = list(modules_of(model).values()) if can_hold else []
+    if not modules:
+        raise PorosError(
+            f"the model is a {kind}; give an nn.Module, or an object with modules as attributes "
+            "(poros.compile takes functions and files)"
+        )
+    if hasattr(model, "poros"):
+        raise PorosError(f"this {kind} has an attribute `poros` already; give the original model")
+    tensors = [x for each in modules for x in (*each.parameters(False), *each.buffers(False))]
+    if any(nn.parameter.is_lazy(each) or each.is_meta for each in tensors):
+        raise PorosError(f"{kind} has weights with no values; load them, or call the model once")
+    try:
+        with torch.inference_mode(False):  # Writes to inference tensors are not counted.
+            made = copy.deepcopy(model, _shared(model, modules))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise PorosError(
+            f"{kind} cannot be copied ({first_line(error)}); make copy.deepcopy work on it"
+        ) from error
+    for module in modules_of(made).values():
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad = False
+    return made
+
+
+def _shared(model: Any, modules: list[nn.Module]) -> dict[int, Any]:
+    """A memo for `deepcopy`, with what it must not or cannot copy."""
+    memo: dict[int, Any] = {}
+    own = set(map(id, (model, *modules)))
+    for module in modules:
+        for hook in (each for table in hooks_of(module) for each in table.values()):
+            if id(getattr(hook, "__self__", hook)) not in own:
+                memo[id(hook)] = hook
+    pending, seen = [model, *modules], {}
+    while pending:
+        if id(value := pending.pop()) in seen or id(value) in memo:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            if not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+        elif isinstance(value, nn.Module):
+            pending += vars(value).values()
+        elif (parts := parts_of(value)) is not None:
+            pending += parts.values()
+        elif not _can_be_copied(value):
+            memo[id(value)] = value
+    return memo
+
+
+def _can_be_copied(value: Any) -> bool:
+    """False for a lock, an open file and the like."""
+    if isinstance(value, int | float | str | type | types.FunctionType | None):
+        return True
+    with contextlib.suppress(Exception):
+        return hasattr(value, "__deepcopy__") or bool(value.__reduce_ex__(4))
+    return False
