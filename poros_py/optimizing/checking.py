@@ -14,7 +14,7 @@ from poros_py.optimizing.results import Values, differences, summary, values_of
 from poros_py.optimizing.running import same_draws
 from poros_py.tuning import seconds_per_call
 from poros_py.verification.comparison import Tolerance, errors
-from poros_py.verification.verifier import TOLERANCES, coarsest_precision
+from poros_py.verification.tolerances import tolerance_of
 
 ALL_CALLS_UP_TO = 64
 THEN_ONE_IN = 16
@@ -23,7 +23,7 @@ _SMALL = 1024
 
 def tolerance_for(parts: list[Part]) -> Tolerance:
     """The loosest that any of the parts was compiled to."""
-    each = [TOLERANCES[coarsest_precision(part.compiled._captured)] for part in parts]
+    each = [tolerance_of(part.compiled._captured, 0) for part in parts]
     return Tolerance(*map(max, zip(*map(dataclasses.astuple, each), strict=True)))
 
 

@@ -34,7 +34,7 @@ def digest(tensor: torch.Tensor) -> str:
             f"{TensorType(tensor.dtype, tuple(tensor.shape))} {hashlib.sha256(data).hexdigest()}"
         )
         _KNOWN[tensor] = _stamp(tensor), known
-    return known
+    return str(known)
 
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:

@@ -104,7 +104,7 @@ class Router(Interceptor):
         """How many calls ran in PyTorch, for each reason."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore
             return self._in_pytorch(args, kwargs)
         return self._route(args, kwargs)
 

@@ -24,7 +24,8 @@ _BY_TENSORS = {aten.index, aten.index_put, aten.index_put_}
 def runs_at(module: nn.Module, example: Flat, sizes: Mapping[Axis, int]) -> bool:
     """Whether the module takes the example, with its values cut or repeated to these sizes."""
     try:
-        with CheckedIndices(), warnings.catch_warnings(action="ignore"):
+        checked = CheckedIndices()  # type: ignore[no-untyped-call]
+        with checked, warnings.catch_warnings(action="ignore"):
             call = resized(example, sizes)
             module.forward(*call.args, **call.kwargs)
     except Exception:

@@ -173,7 +173,7 @@ def _limits(kind: Kind, dimensions: list[Dimension]) -> dict[Axis, tuple[int, in
 
 
 def _inputs(kind: Kind, dimensions: list[Dimension]) -> Call:
-    limits, names = _limits(kind, dimensions), {}
+    limits, names = _limits(kind, dimensions), dict[Axis, str]()
     for number, each in enumerate(dimensions):
         namesakes = sum(other.role == each.role for other in dimensions[:number])
         label = f"{each.role}{namesakes + 1 if namesakes else ''}"

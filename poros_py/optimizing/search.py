@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -152,7 +153,7 @@ class Search:
         self, candidates: list[_Candidate], follows_engines: bool
     ) -> tuple[Values, bool]:
         """The run's result, and whether each part agreed with PyTorch on every call."""
-        checkers = self._routers(candidates, lambda *x: Checker(*x, follows_engines))
+        checkers = self._routers(candidates, partial(Checker, follows_engines=follows_engines))
         for each in candidates:
             each.part.findings.verified_calls = 0
         result, agrees = self._run(checkers.values()), True
