@@ -31,6 +31,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _from_users: dict[OpOverload, Callable[..., Any]] = {}
 _decompositions: dict[OpOverload, Callable[..., Any]] = {}
+_library_converters: dict[str, Callable[..., Any]] = {}
+_library_decompositions: dict[str, Callable[..., Any]] = {}
+"""These two are by name, for the ops of libraries that need not be installed or imported."""
 _claims: dict[Callable[..., Any], list[OpOverload]] = {}
 """Each converter's overloads, with those that it never got or has lost to a later one."""
 _used: set[Callable[..., Any]] = set()
@@ -75,6 +78,27 @@ def decomposition(*ops: Any) -> Callable[[Function], Function]:
     return register
 
 
+def library_converter(*names: str) -> Callable[[Function], Function]:
+    """`converter` for overloads that another library defines, given by their names."""
+    return functools.partial(_register_by_name, _library_converters, names)
+
+
+def library_decomposition(*names: str) -> Callable[[Function], Function]:
+    """`decomposition` for overloads that another library defines, given by their names."""
+    return functools.partial(_register_by_name, _library_decompositions, names)
+
+
+def _register_by_name(table: dict[str, Any], names: Sequence[str], function: Function) -> Function:
+    table.update(dict.fromkeys(names, function))
+    return function
+
+
+def library_ops() -> dict[str, tuple[str, Callable[..., Any]]]:
+    """The kind of rule and the function for each op that is registered by name."""
+    tables = {"decomposition": _library_decompositions, "converter": _library_converters}
+    return {name: (kind, table[name]) for kind, table in tables.items() for name in table}
+
+
 def _overloads(ops: Sequence[Any]) -> list[OpOverload]:
     return [overload for overload in _all_overloads(ops) if not schema_of(overload).is_mutable]
 
@@ -92,7 +116,7 @@ def _all_overloads(ops: Sequence[Any]) -> list[OpOverload]:
 
 
 def converter_for(op: Any) -> Callable[..., Any] | None:
-    return _from_users.get(op) or _built_in.get(op)
+    return _from_users.get(op) or _built_in.get(op) or _library_converters.get(str(op))
 
 
 def users_converter_for(op: Any) -> Callable[..., Any] | None:
@@ -141,7 +165,7 @@ def has_users_converters() -> bool:
 
 
 def decomposition_for(op: Any) -> Callable[..., Any] | None:
-    return _decompositions.get(op)
+    return _decompositions.get(op) or _library_decompositions.get(str(op))
 
 
 def registered() -> dict[OpOverload, Callable[..., Any]]:
