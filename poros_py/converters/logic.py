@@ -41,6 +41,9 @@ def bitwise_and(net: Network, x: Tensor, y: Tensor) -> Tensor:
     if dtype == torch.bool:
         return x & y
     limits = torch.iinfo(dtype)
+    mask = int(y.value) if y.value is not None and not y.ndim else -1
+    if 0 <= mask < limits.max and not mask & (mask + 1):  # The low bits, as when unpacking.
+        return x - x // (mask + 1) * (mask + 1)
     places = net.constant([2**bit for bit in range(limits.bits - 1)], dtype)
     a, b = (each.unsqueeze(-1) // places for each in (x, y))
     low_bits = ((a - a // 2 * 2) * (b - b // 2 * 2) * places).sum(-1)
@@ -76,5 +79,7 @@ def shift_left(net: Network, x: Tensor, count: Tensor) -> Tensor:
 def shift_right(net: Network, x: Tensor, count: Tensor) -> Tensor:
     dtype = net.result.dtype
     x, count, top = x.to(dtype), count.to(dtype), torch.iinfo(dtype).bits - 1
+    if count.value is not None and bool(((count.value >= 0) & (count.value < top)).all()):
+        return x // net.constant(2**count.value)
     sign = -(x < 0).to(dtype)
     return net.where((count < 0) | (count >= top), sign, x // power_of_two(count, dtype))

@@ -143,7 +143,8 @@ def _samples(node: Node, sizes: Sizes) -> list[Any]:
         if (value := constant_of(operand)) is not None:
             return value
         dtype, shape = type_of(operand).dtype, type_of(operand).shape_at(sizes)
-        uniform = torch.rand(shape, generator=generator, dtype=torch.float32)
+        drawn = dtype if dtype.is_complex else torch.float32
+        uniform = torch.rand(shape, generator=generator, dtype=drawn)
         # Whole numbers may be indices, of which 0 alone is sure to be valid.
         return (uniform < 0.5 if dtype == torch.bool else uniform).to(dtype)
 
@@ -163,7 +164,8 @@ def _agree(original: Definition, traced: GraphModule, operands: list[Any]) -> bo
     try:
         actual = pytree.tree_leaves(traced(*operands))
         for ours, theirs in zip(actual, pytree.tree_leaves(expected), strict=True):
-            rtol = max(1e-3, 8 * torch.finfo(theirs.dtype).eps) if theirs.is_floating_point() else 0
+            is_rounded = theirs.is_floating_point() or theirs.is_complex()
+            rtol = max(1e-3, 8 * torch.finfo(theirs.dtype).eps) if is_rounded else 0
             torch.testing.assert_close(ours, theirs, rtol=rtol, atol=rtol, equal_nan=True)
     except (AssertionError, RuntimeError, IndexError, ValueError):
         return False

@@ -18,6 +18,7 @@ from poros_py.graph.types import (
     tensor_types,
     type_of,
 )
+from poros_py.network.quantized import is_quantized_weight
 
 aten = torch.ops.aten
 
@@ -55,6 +56,16 @@ def fold(node: Node) -> bool:
         return False  # No CPU kernel, or a fault that the call should raise as the model's does.
 
 
+def widens_quantized_weight(node: Node) -> bool:
+    """Whether folding the node would store an 8-bit weight in a wider dtype."""
+    weights = [each for each in map(constant_of, node.all_input_nodes) if each is not None]
+    size = max((each.numel() for each in weights if is_quantized_weight(each)), default=0)
+    return size > 0 and any(
+        each.is_static and each.dtype.itemsize > 1 and math.prod(each.shape) >= size
+        for each in tensor_types(node)
+    )
+
+
 def _is_pure(node: Node) -> bool:
     arguments = pytree.tree_leaves((node.args, node.kwargs))
     is_built_in = getattr(node.target, "namespace", "") in ("aten", "prims")
@@ -64,7 +75,8 @@ def _is_pure(node: Node) -> bool:
 def _replace(node: Node, value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         with node.graph.inserting_before(node):
-            node.replace_all_uses_with(add_constant(node.graph, value, node.name))
+            plain = value.resolve_conj().resolve_neg()  # An engine reads memory, not these flags.
+            node.replace_all_uses_with(add_constant(node.graph, plain, node.name))
     else:
         for user in list(node.users):
             _replace(user, value[user.args[1]])

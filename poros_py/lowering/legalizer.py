@@ -33,9 +33,11 @@ from poros_py.graph.types import (
     type_of,
 )
 from poros_py.lowering.decomposing import Decomposer, Definition, definitions_of
-from poros_py.lowering.folding import fold
+from poros_py.lowering.dtypes import emulation_of, float64, is_emulated
+from poros_py.lowering.dtypes.edges import place_edge, skip_stack, widen_cast_operand
+from poros_py.lowering.folding import fold, widens_quantized_weight
 from poros_py.network.provenance import note_decomposition
-from poros_py.network.registry import converter_for
+from poros_py.network.registry import converter_for, decomposition_for, users_converter_for
 from poros_py.network.translation import beyond_engines, note_unconverted, why_not
 
 aten = torch.ops.aten
@@ -78,6 +80,9 @@ class Legalizer:
                 _replace_if_empty(node)
             elif node.op == "call_function" and (node.users or has_effect(node)):
                 self._select(node)
+        for result in graph.output_node().all_input_nodes:
+            if float64.is_widened_result(result):
+                self._decompose(result, float64.from_bits, ())
         remove_dead_nodes(graph)
 
     def replace(self, nodes: Sequence[Node], function: Definition, args: tuple[Any, ...]) -> bool:
@@ -117,8 +122,12 @@ class Legalizer:
 
     def _lower(self, node: Node, within: tuple[Any, ...]) -> str | None:
         """Puts the node, or what stands for it, in an engine, or says why it cannot."""
-        if fold(node):
-            return None
+        if widens_quantized_weight(node):
+            reason = self._place(node, within)
+            return None if reason is None or fold(node) else reason
+        return None if fold(node) else self._place(node, within)
+
+    def _place(self, node: Node, within: tuple[Any, ...]) -> str | None:
         if node.target is operator.getitem:
             parent: Any = node.args[0]
             annotate(node, place=Place.ENGINE if place_of(parent) is Place.ENGINE else Place.HOST)
@@ -129,10 +138,18 @@ class Legalizer:
             return "it draws random numbers, which only PyTorch can match; is the model in eval()?"
         if has_effect(node):
             return "it writes in place"
+        if place_edge(node) or (within and skip_stack(node)):
+            return None
+        widen_cast_operand(node)
+        emulation = emulation_of(node) if len(within) <= MAX_DEPTH else None
+        if emulation and (not users_converter_for(node.target) or why_not(node, self.ranges)):
+            return self._decompose(node, emulation, (*within, emulation))
         if (reason := why_not(node, self.ranges)) is None:
             annotate(node, place=Place.ENGINE)
             return None
-        if beyond_engines(node, self.ranges) or node.target in within or len(within) > MAX_DEPTH:
+        has_way_round = is_emulated(node) or decomposition_for(node.target)
+        is_hopeless = not has_way_round and beyond_engines(node, self.ranges)
+        if is_hopeless or node.target in within or len(within) > MAX_DEPTH:
             return reason
         failures = []
         for definition in definitions_of(node.target):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import sympy
@@ -71,6 +72,15 @@ class Definition:
     def result(self) -> Tensor:
         """The dtype and shape that the op being converted must return, or first return."""
         return next(result for result in self.results if result is not None)
+
+    @contextlib.contextmanager
+    def true_float32(self) -> Iterator[None]:
+        """Makes the float32 matmuls that are added meanwhile exact, whatever the precision."""
+        before, self.exact_float32 = self.exact_float32, True
+        try:
+            yield
+        finally:
+            self.exact_float32 = before
 
     def describe(self, type: TensorType, raw: Any = None) -> Tensor:
         return Tensor(self._self, type.dtype, [Size(dim, self.ranges) for dim in type.shape], raw)

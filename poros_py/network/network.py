@@ -10,6 +10,7 @@ from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.network.binding import Elementwise, Reduction, trt
 from poros_py.network.definition import Definition, trt_dtype
 from poros_py.network.float32 import Summed, exact_matmul
+from poros_py.network.quantized import dequantized, is_quantized_weight
 from poros_py.network.size import Size, SizeLike, broadcast
 from poros_py.network.tensor import Axes, Operand, Tensor, result_dtype
 
@@ -49,6 +50,8 @@ class Network(Definition):
     """What a converter is given. `add` reaches any layer that has no method here."""
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if x.value is not None and dtype.itemsize > 1 and is_quantized_weight(x.value):
+            return dequantized(self, x.value, dtype)
         if x.value is not None:
             return self.constant(x.value.to(dtype))
         if dtype == x.dtype:

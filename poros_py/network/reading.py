@@ -34,6 +34,7 @@ _PARAMETERS = {
     "CONVOLUTION": ("IConvolutionLayer", _CONVOLUTION),
     "CUMULATIVE": ("ICumulativeLayer", "op exclusive reverse"),
     "DECONVOLUTION": ("IDeconvolutionLayer", _CONVOLUTION),
+    "DEQUANTIZE": ("IDequantizeLayer", "to_type"),
     "EINSUM": ("IEinsumLayer", "equation"),
     "ELEMENTWISE": ("IElementWiseLayer", "op"),
     "FILL": ("IFillLayer", "operation shape alpha beta to_type"),

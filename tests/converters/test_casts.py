@@ -36,7 +36,6 @@ def test_a_round_trip_keeps_its_rounding():
     check(model, (torch.randn(64) * 10,), atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.int16, torch.int8, torch.uint8], ids=str)
-def test_other_dtypes_fall_back(dtype):
-    compiled = poros.compile(lambda x: x.to(dtype), (torch.tensor([1, 100, 300, -5]),))
-    assert str(dtype).removeprefix("torch.") in compiled.report.fallbacks[0].reason
+def test_a_cast_that_float32_cannot_hold_falls_back():
+    compiled = poros.compile(lambda x: x.double(), (torch.tensor([1, 2**40 + 1, -5]),))
+    assert "float64" in compiled.report.fallbacks[0].reason

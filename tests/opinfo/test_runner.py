@@ -47,11 +47,11 @@ def test_an_op_of_ones_own(opaque, scratch_registry):
 def test_the_command_writes_what_the_page_is_made_from(tmp_path, capsys):
     results = tmp_path / "my results.jsonl"
     with pytest.raises(typer.Exit) as ended:
-        main(["abs", "double"], samples=2, results=results)
+        main(["abs", "float_power"], samples=2, results=results)
     assert not ended.value.exit_code
     assert "float32: 1 converts, 1 falls back" in capsys.readouterr().out
     assert json.loads(results.read_text().splitlines()[0])["entry"] == "abs"
-    assert "| Falls back: TensorRT does not compute in float64 | `double` |" in render([results])
+    assert "back: TensorRT does not compute in float64 | `float_power` |" in render([results])
 
 
 def test_the_page_lists_the_entries_that_are_expected_to_convert():

@@ -86,7 +86,7 @@ def test_quantisation_rounds_exactly_as_paddle_does(case):
     compiled = poros.compile(recording.model, case.inputs, precision="fp32")
     # An engine may divide by multiplying, which moves the last bit. A step is far larger.
     assert_matches_paddle(compiled, recording, rtol=3e-7)
-    assert all("int8" in each.reason for each in compiled.report.fallbacks)
+    assert not compiled.report.fallbacks
 
 
 def test_only_sizes_that_depend_on_data_fall_back():

@@ -112,6 +112,13 @@ def cast(layer: Layer, x: Tensor) -> Tensor:
     return result.masked_fill(wide >= limits.max, limits.max)
 
 
+@evaluates("DEQUANTIZE")
+def dequantize(layer: Layer, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    if scale.ndim or zero_point is not None:
+        raise Fault("the simulator dequantizes by one scale, with no zero point; run it on a GPU")
+    return (x.float() * scale.float()).to(layer.dtypes[0])
+
+
 @evaluates("IDENTITY", "CONDITIONAL_INPUT", "ATTENTION_OUTPUT")
 def identity(layer: Layer, x: Tensor) -> Tensor:
     return x
