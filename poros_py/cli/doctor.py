@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import os
 import platform
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,13 +17,18 @@ from rich.text import Text
 from poros_py.cli import flags
 from poros_py.cli.terminal import log, show, working
 from poros_py.errors import PorosError, first_line
+from poros_py.requirements import (
+    OPTIONAL_RTX,
+    SUPPORTED,
+    Version,
+    requirement,
+    rtx_command,
+    rtx_cuda,
+    version_of,
+)
 
-Version = tuple[int, ...]
-
-SUPPORTED = {"torch": ((2, 11), (2, 15)), "tensorrt-rtx": ((1, 4), (1, 7))}
-"""The first release that works, and the first after those."""
 PADDLE = "3.3.1"
-_HOPPER, _REFUSES_HOPPER = (9, 0), (1, 7)
+_INSTALL_TORCH = f"run: pip install '{requirement('torch')}'"
 _STYLES = {"ok": "green", "note": "yellow", "fault": "bold red"}
 
 
@@ -66,11 +70,6 @@ class Diagnosis:
         yield table
 
 
-def requirement(package: str) -> str:
-    low, high = (".".join(map(str, version)) for version in SUPPORTED[package])
-    return f"{package}>={low},<{high}"
-
-
 def _examine() -> Iterator[Finding]:
     yield Finding("poros_py", "ok", _installed("poros_py") or "not installed; run from its folder")
     yield Finding("Python", "ok", f"{platform.python_version()} on {platform.platform()}")
@@ -79,24 +78,23 @@ def _examine() -> Iterator[Finding]:
     try:
         torch = importlib.import_module("torch")
     except Exception as error:  # A broken install raises ImportError, OSError, ValueError and more.
-        yield Finding("PyTorch", "fault", _cause(error), _install("torch"))
+        yield Finding("PyTorch", "fault", _cause(error), _INSTALL_TORCH)
         found = _installed("tensorrt-rtx") or _installed("tensorrt") or "not installed"
         yield Finding("TensorRT", "note", f"{found}; not tried without PyTorch")
         return
-    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-    yield _release("PyTorch", "torch", torch.__version__, f"{torch.__version__} with {build}")
+    yield _pytorch(torch)
     log.debug("Importing TensorRT")
     try:
         from poros_py.network.binding import IS_RTX, trt
     except PorosError as error:
-        yield _fault("TensorRT", error)
+        yield _fault("TensorRT", error, torch)
         yield from _gpus(torch, None)
         return
     if IS_RTX:
-        yield _release("TensorRT", "tensorrt-rtx", trt.__version__, f"RTX {trt.__version__}")
+        yield _rtx(trt.__version__, torch.version.cuda)
     else:
         yield Finding("TensorRT", "note", f"{trt.__version__}; only TensorRT-RTX is tested")
-    gpus = list(_gpus(torch, _version(trt.__version__) if IS_RTX else None))
+    gpus = list(_gpus(torch, version_of(trt.__version__) if IS_RTX else None))
     yield from gpus
     yield _tiny_engine(torch, "gpu" if any(each.status == "ok" for each in gpus) else "simulator")
 
@@ -110,15 +108,29 @@ def _paddle() -> Finding:
     return Finding("Paddle", "note", f"{version}; models are compiled as Paddle {PADDLE} runs them")
 
 
-def _release(subject: str, package: str, version: str, detail: str) -> Finding:
-    first, beyond = SUPPORTED[package]
-    if first <= _version(version) < beyond:
-        return Finding(subject, "ok", detail)
-    return Finding(subject, "fault", f"{detail}, which is not supported", _install(package))
+def _pytorch(torch: Any) -> Finding:
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    detail, (first, beyond) = f"{torch.__version__} with {build}", SUPPORTED["torch"]
+    if first <= version_of(torch.__version__) < beyond:
+        return Finding("PyTorch", "ok", detail)
+    return Finding("PyTorch", "fault", f"{detail}, which is not supported", _INSTALL_TORCH)
+
+
+def _rtx(version: str, torchs_cuda: str | None) -> Finding:
+    cuda, fix = rtx_cuda(), f"run: {rtx_command(torchs_cuda)}"
+    detail = f"RTX {version}" + (f" with CUDA {cuda}" if cuda else "")
+    if not SUPPORTED["tensorrt-rtx"][0] <= version_of(version) <= OPTIONAL_RTX:
+        return Finding("TensorRT", "fault", f"{detail}, which is not supported", fix)
+    if cuda and torchs_cuda and cuda != version_of(torchs_cuda)[0]:
+        # A new driver runs both. If this one does not, the engine below is the fault.
+        return Finding("TensorRT", "note", f"{detail}, but PyTorch has CUDA {torchs_cuda}", fix)
+    if version_of(version) == OPTIONAL_RTX:
+        return Finding("TensorRT", "note", f"{detail}, which is tested on the simulator alone")
+    return Finding("TensorRT", "ok", detail)
 
 
 def _gpus(torch: Any, rtx: Version | None) -> Iterator[Finding]:
-    from poros_py.runtime.device import usable_gpu
+    from poros_py.runtime.device import check_gpu
 
     if not torch.cuda.is_available():
         yield _no_gpu(torch.version.cuda)
@@ -126,17 +138,12 @@ def _gpus(torch: Any, rtx: Version | None) -> Iterator[Finding]:
     for index in range(torch.cuda.device_count()):
         subject, name = f"GPU {index}", torch.cuda.get_device_name(index)
         major, minor = torch.cuda.get_device_capability(index)
-        detail = f"{name}, compute capability {major}.{minor}"
         try:
-            usable_gpu(torch.device("cuda", index))
+            check_gpu(torch.device("cuda", index), rtx)
         except PorosError as error:
-            yield _fault(subject, error)
-            continue
-        if (major, minor) == _HOPPER and rtx is not None and rtx >= _REFUSES_HOPPER:
-            detail += ", which TensorRT-RTX refuses from 1.7 on"
-            yield Finding(subject, "fault", detail, _install("tensorrt-rtx"))
+            yield _fault(subject, error, torch)
         else:
-            yield Finding(subject, "ok", detail)
+            yield Finding(subject, "ok", f"{name}, compute capability {major}.{minor}")
 
 
 def _no_gpu(cuda: str | None) -> Finding:
@@ -161,7 +168,7 @@ def _tiny_engine(torch: Any, executor: str) -> Finding:
         model, image = torch.nn.Conv2d(4, 4, 3), torch.randn(1, 4, 8, 8)
         report = compile(model, (image,), fallback=False, executor=executor).report
     except PorosError as error:
-        return _fault("Engine", error)
+        return _fault("Engine", error, torch)
     except Exception as error:
         return Finding("Engine", "fault", _cause(error), "fix any fault above, then reinstall")
     where = "the GPU" if executor == "gpu" else "the simulator"
@@ -169,10 +176,10 @@ def _tiny_engine(torch: Any, executor: str) -> Finding:
     return Finding("Engine", "ok", f"a convolution builds, and is off by {error_found} on {where}")
 
 
-def _fault(subject: str, error: PorosError) -> Finding:
+def _fault(subject: str, error: PorosError, torch: Any) -> Finding:
     cause, _, fix = str(error).rpartition("; ")
     if "poros doctor" in fix:  # Which would be no help here.
-        fix = f"update the NVIDIA driver, and {_install('tensorrt-rtx')}"
+        fix = f"update the NVIDIA driver, and run: {rtx_command(torch.version.cuda)}"
     return Finding(subject, "fault", cause or fix, cause and fix)
 
 
@@ -180,16 +187,8 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
 
 
-def _install(package: str) -> str:
-    return f"run: pip install '{requirement(package)}'"
-
-
 def _installed(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _version(text: str) -> Version:
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))

@@ -11,6 +11,7 @@ import torch
 
 from poros_py.errors import PorosError, first_line
 from poros_py.replay import runtime_config_of
+from poros_py.requirements import rtx_command, version_of
 
 _PACKAGES = ("tensorrt_rtx", "tensorrt")
 
@@ -22,14 +23,16 @@ def _import_tensorrt() -> Any:
     try:
         return importlib.import_module(package)
     except (ImportError, OSError) as error:
-        requirement = "tensorrt-rtx>=1.4,<1.7" if package == "tensorrt_rtx" else package
+        command = rtx_command(torch.version.cuda)
+        if package == "tensorrt":
+            command = f"pip install tensorrt-cu{version_of(torch.version.cuda or '13')[0]}"
         raise PorosError(
-            f"TensorRT cannot be imported ({first_line(error)}); run: pip install '{requirement}'"
+            f"TensorRT cannot be imported ({first_line(error)}); run: {command}"
         ) from error
 
 
 trt = _import_tensorrt()
-IS_RTX = hasattr(trt, "ComputeCapability")
+IS_RTX = trt.__name__ == "tensorrt_rtx"
 
 Activation = trt.ActivationType
 Elementwise = trt.ElementWiseOperation
