@@ -3,18 +3,22 @@ PYTHON ?= python3
 VENV ?= .venv
 
 BIN = "$(VENV)/bin"
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto $(ARGS)
 
-.PHONY: help demo test sweep test-all test-gpu lint docs
+.PHONY: help demo test test-slow test-all test-gpu test-serve sweep lint site docs
 
 help:
-	@echo "make demo      compile a pretrained ResNet-18 and compare it with PyTorch"
-	@echo "make test      run the tests, less the slow ones"
-	@echo "make sweep     run the slow ones: more cases, random programs and large models"
-	@echo "make test-all  run every test"
-	@echo "make test-gpu  run every test on real engines; fails without a GPU"
-	@echo "make lint      check style, types and the direction of imports"
-	@echo "make docs      write the page that compares Paddle with PyTorch again"
+	@echo "make demo        compile a pretrained ResNet-18 and compare it with PyTorch"
+	@echo "make test        run the tests, less the slow ones"
+	@echo "make test-slow   run the slow ones: more cases, random programs and large models"
+	@echo "make test-all    run both"
+	@echo "make test-gpu    run both on real engines; fails without a GPU"
+	@echo "make test-serve  run the Ray Serve example, cut off from the network"
+	@echo "make sweep       compare every model of the sweep with eager, and write its page"
+	@echo "make lint        check style, types, the direction of imports and the docs' links"
+	@echo "make site        build the docs as a site, in site/"
+	@echo "make docs        write the page that compares Paddle with PyTorch again"
+	@echo "ARGS='...' is passed on to pytest or to the sweep"
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py
@@ -22,7 +26,7 @@ demo: $(VENV)/installed-demo
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow"
 
-sweep: $(VENV)/installed-dev
+test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m slow
 
 test-all: $(VENV)/installed-dev
@@ -31,11 +35,22 @@ test-all: $(VENV)/installed-dev
 test-gpu: $(VENV)/installed-dev
 	$(PYTEST) --poros-executor=gpu
 
-lint: $(VENV)/installed-dev
+# In a network namespace of its own, which has the loopback alone.
+test-serve: $(VENV)/installed-dev $(VENV)/installed-serve
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		$(BIN)/python -m pytest tests/test_serve.py $(ARGS)
+
+sweep: $(VENV)/installed-sweep
+	$(BIN)/python -m graphs.models --page docs/supported-models.md $(ARGS)
+
+lint: $(VENV)/installed-dev site
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python -m mypy
 	$(BIN)/lint-imports
+
+site: $(VENV)/installed-dev
+	$(BIN)/python -m mkdocs build --strict
 
 docs: $(VENV)/installed-dev
 	$(BIN)/python -m graphs.pairs
