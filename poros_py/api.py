@@ -1,7 +1,7 @@
 """`poros.compile`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ def compile(
     precision: str | None = None,
     tolerance: float | None = None,
     accumulate_fp32: bool = False,
+    shapes: Sequence[Any] = (),
+    ladder: bool = True,
     fallback: bool = True,
     torch_ops: Iterable[Any] = (),
     executor: str = "auto",
@@ -49,12 +51,17 @@ def compile(
             1e-2 for "auto", and otherwise depends on the precision.
         accumulate_fp32: Whether fp16 matmuls add in float32, as PyTorch's do. They are a little
             slower. Verification turns it on where that repairs a mismatch.
+        shapes: Dynamic shapes to run at static speed, beside the opt shape. Each entry is a shape,
+            or a list with one for each input.
+        ladder: Whether batch sizes that are powers of two run at static speed too, with other
+            calls padded up to them. That is done only where rows are proved independent.
         fallback: Whether PyTorch may run what does not convert; if not, that is an error.
         torch_ops: Ops to keep in PyTorch.
         executor: "gpu", "simulator", or "auto" for the GPU where there is one.
         verify: Whether to compare with the source at the min, opt and max shapes.
         device: The GPU to run on. The default is the model's or its inputs', else the current one.
-        tune: Whether to time the model without each rewrite for speed, and keep the fastest.
+        tune: Whether to time the model without each rewrite, and with PyTorch's kernels for each
+            kind of heavy op, and keep the fastest.
         cuda_graphs: Whether engines replay CUDA graphs.
         cache: Whether plans and kernels are kept on disk for the next time.
         checks: Whether a call raises for a value that PyTorch refuses, such as an index out of
@@ -68,6 +75,9 @@ def compile(
             precision=precision,
             tolerance=tolerance,
             accumulate_fp32=accumulate_fp32,
+            pins=True,
+            shapes=shapes,
+            ladder=ladder,
             fallback=fallback,
             torch_ops=torch_ops,
             executor=executor,

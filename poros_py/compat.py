@@ -69,6 +69,7 @@ def compile(
             executor=executor,
             device=gpu,
             cache=True,
+            pins=True,
             workspace_bytes=given.max_workspace_size,
             min_ops=None if given.unconst_ops_thres == -1 else given.unconst_ops_thres + 1,
         )

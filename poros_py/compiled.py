@@ -6,7 +6,7 @@ import io
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +14,7 @@ import torch
 
 from poros_py import progress
 from poros_py.builder.keys import Keys
+from poros_py.capture.captured_model import CapturedModel
 from poros_py.capture.new_weights import with_weights
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
@@ -26,6 +27,7 @@ from poros_py.runtime.engine import Engine
 from poros_py.runtime.heap import trim_heap
 from poros_py.saving.document import Saved, read_model, write_model
 from poros_py.saving.exporting import self_contained, sole_plan
+from poros_py.traffic import with_traffic
 from poros_py.verification.verifier import TOLERANCES
 
 log = logging.getLogger("poros_py")
@@ -100,13 +102,40 @@ class CompiledModel(torch.nn.Module):
         The graph and the kernels are reused. Calls meanwhile, and after an error, get the old ones.
         State goes on from where it is. State that is named gets the value, and is reset to it too.
         """
-        captured = with_weights(self._captured, weights)
-        with progress.shown():
-            compilation = Compilation(captured, known=self._artifacts()).finish(TOLERANCES)
-        _assign(compilation.states, self._states)
-        self._adopt(compilation)
+        self._take(self._rebuilt(with_weights(self._captured, weights)))
+        trim_heap()
+
+    def warm_up(self, calls: Iterable[Any]) -> None:
+        """Makes the dynamic shapes of some typical calls fast. `save` keeps the result.
+
+        A shape with a twentieth of the calls gets a pinned profile, and the next commonest get
+        specialized kernels. All are verified. The model is not run, so its state does not change.
+
+        Args:
+            calls: For each call a tensor, a tuple of arguments, or a dict of keyword arguments.
+        """
+        old = self._captured
+        captured = with_traffic(old, calls)
+        if captured.overrides == old.overrides:
+            return
+        # Specialized kernels have no keys of their own that could show them to be new.
+        verified = None if old.verified is None else frozenset[str]()
+        compilation = self._rebuilt(dataclasses.replace(captured, verified=verified))
+        if notes := [x.profiles.note for x in compilation.captured.overrides if x.profiles.note]:
+            log.warning("poros_py: the model stays as it was before warm_up. %s", notes[0])
+        else:
+            compilation.captured = dataclasses.replace(compilation.captured, examples=old.examples)
+            self._take(compilation)
         del compilation
         trim_heap()
+
+    def _rebuilt(self, captured: CapturedModel) -> Compilation:
+        with progress.shown():
+            return Compilation(captured, known=self._artifacts()).finish(TOLERANCES)
+
+    def _take(self, compilation: Compilation) -> None:
+        _assign(compilation.states, self._states)
+        self._adopt(compilation)
 
     def extra_repr(self) -> str:
         report = self.report

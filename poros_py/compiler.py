@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 import poros_py.converters  # noqa: F401
-from poros_py.builder.failures import Outcome, Search, around_failures
+from poros_py import pinning
+from poros_py.builder.failures import Outcome, Search
 from poros_py.builder.plans import Builder, start_builder
 from poros_py.capture.captured_model import CapturedModel
 from poros_py.capture.capturing import capture_model
@@ -18,6 +19,7 @@ from poros_py.errors import BuildError, PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.lowering import lower
 from poros_py.lowering.legalizer import ASKED_FOR
+from poros_py.lowering.profiles import with_profiles
 from poros_py.network.registry import load_entry_points
 from poros_py.options import Options
 from poros_py.overrides import Overrides
@@ -28,6 +30,7 @@ from poros_py.runtime.engine import Engine
 from poros_py.runtime.executable import Executable
 from poros_py.runtime.execution_pool import ExecutionPool
 from poros_py.saving.programs import SavedProgram
+from poros_py.traffic import named_sizes, with_named
 from poros_py.tuning import timer, tuned
 from poros_py.verification.comparison import Tolerance
 from poros_py.verification.graph_oracle import graph_as_source
@@ -68,7 +71,7 @@ class Compilation:
         if will_verify:
             self._builder.meanwhile = _preparing(self._trials)
         searches = [
-            around_failures(nodes, first_overrides(captured, index), self.options)
+            pinning.built(nodes, first_overrides(captured, index), self.options)
             for index, nodes in enumerate(captured.nodes)
         ]
         self._settle("build", searches)
@@ -77,10 +80,12 @@ class Compilation:
     def of(given: CompileInputs, options: Options, will_verify: bool = False) -> "Compilation":
         """Captures the model, while the builder's worker starts, and makes its executables."""
         load_entry_points()
+        named = named_sizes(given.signature, options.shapes)
         start_builder(options)
         say(f"Capturing {given.source.name}")
         with TRACING, timed(seconds := dict[str, float](), "capture"):
             captured = capture_model(given, options)
+        captured = with_named(captured, named) if options.pins else captured
         compilation = Compilation(captured, given, will_verify=will_verify)
         compilation.seconds = seconds | compilation.seconds
         return compilation
@@ -114,7 +119,10 @@ class Compilation:
                 continue
             try:
                 with self._lowering():
-                    programs[index] = lower(self.captured.variants[index], self.options, overrides)
+                    variant = self.captured.variants[index]
+                    programs[index] = with_profiles(
+                        lower(variant, self.options, overrides), variant
+                    )
             except Failure as failure:
                 outcomes[index] = [failure]
         with timed(self.seconds, "build"):
@@ -184,11 +192,12 @@ class Compilation:
     def _verify(self, trials: Sequence[Trials], tolerances: Mapping[str, Tolerance]) -> None:
         """Repairs what differs from the source, or raises."""
         say("Running the source")
-        verifiers = [
-            Verifier(self.captured, index, each, tolerances, self.states)
-            for index, each in enumerate(trials)
-        ]
-        self._settle("verify", list(map(Verifier.search, verifiers, self.executables)))
+        captured, verifiers, searches = self.captured, [], []
+        for index, (each, executable) in enumerate(zip(trials, self.executables, strict=True)):
+            verifiers.append(verifier := Verifier(captured, index, each, tolerances, self.states))
+            nodes = captured.nodes[index]
+            searches.append(pinning.verified(nodes, executable, self.options, verifier, each))
+        self._settle("verify", searches)
         agreement = [each for verifier in verifiers for each in verifier.agreement]
         self.captured = dataclasses.replace(
             self.captured, verified=self._keys(), agreement=agreement

@@ -38,6 +38,11 @@ class Options:
     tolerance: float | None = None
     """The relative L2 error that verification allows, in place of the precision's own."""
     accumulate_fp32: bool = False
+    pins: bool = False
+    """Whether the opt shape and `shapes` get pinned profiles."""
+    shapes: Any = ()
+    """As the user named them."""
+    ladder: bool = True
     workspace_bytes: int | None = None
     min_ops: int | None = None
     """The fewest that an engine may have, in place of the default rule."""
@@ -65,8 +70,9 @@ class Options:
             raise PorosError("tuning times real engines, so it needs a GPU; leave it out")
         if not isinstance(options.repro_dir, str | os.PathLike | None):
             raise PorosError(f"repro_dir is {options.repro_dir!r}; give the path of a folder")
-        if not isinstance(options.accumulate_fp32, bool):
-            raise PorosError(f"accumulate_fp32 is {options.accumulate_fp32!r}; give True or False")
+        for name in ("accumulate_fp32", "ladder"):
+            if not isinstance(value := getattr(options, name), bool):
+                raise PorosError(f"{name} is {value!r}; give True or False")
         return dataclasses.replace(options, tolerance=_tolerance(options.tolerance))
 
     @property

@@ -21,6 +21,12 @@ class EngineSummary:
     outputs: tuple[str, ...]
     layers: int
     plan_bytes: int
+    pinned: tuple[str, ...] = ()
+    """The sizes that have optimization profiles of their own."""
+    padded: str | None = None
+    """The size along which a call is padded up to a pinned one."""
+    warm: tuple[str, ...] = ()
+    """The sizes that have specialized kernels."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ class Report:
     """By stage: capture, lower, build, load, tune and verify."""
     precision_reason: str = ""
     """Why "auto" chose the precision, or why verification raised ops above the given one."""
+    profile_notes: list[str] = field(default_factory=list)
+    """Why there is no batch ladder, or no pinned profile."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -89,6 +97,15 @@ class Report:
                 for size in [f"{each.plan_bytes / 1e6:.2f} MB"]
             ],
         )
+        yield from _table(
+            ("Engine", "Pinned profiles", "Pads calls along", "Warm shapes"),
+            [
+                (number, "\n".join(each.pinned), each.padded or "", len(each.warm))
+                for number, each in enumerate(self.engines)
+                if each.pinned or each.warm
+            ],
+        )
+        yield from map(Text, self.profile_notes)
         yield from _table(("In engines", "Times", "Layers", "Made by"), _makers(self.conversions))
         refused = dict.fromkeys((x.converter, x.op, x.crashed, x.reason) for x in self.refusals)
         yield from _table(

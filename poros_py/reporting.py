@@ -37,6 +37,8 @@ def report_of(
         report.rewrites = list(dict.fromkeys([*report.rewrites, *program.rewrites]))
         report.kept_in_float32 += _raised(nodes, program.overrides)
         report.cuts += _explained(nodes, program.overrides.cuts)
+        notes = [*report.profile_notes, program.overrides.profiles.note, program.why_no_ladder]
+        report.profile_notes = list(dict.fromkeys(filter(None, notes)))
     worst = max((each.max_error for each in report.agreement), default=None)
     observe(captured.options.device, worst)
     return report

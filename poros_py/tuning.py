@@ -1,24 +1,37 @@
-"""Times a model with and without each of its rewrites, and keeps the fastest."""
+"""Times a model without each rewrite, and with PyTorch's kernels, and keeps the fastest."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.fx import Node
 
-from poros_py.builder.failures import Search, around_failures
+from poros_py.builder.failures import Search
 from poros_py.capture.state import preserved
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.symbols import corner
 from poros_py.graph.variant import Variant
+from poros_py.lowering.precision import op_name
 from poros_py.options import Options
+from poros_py.overrides import Overrides, Profiles
+from poros_py.pinning import built
 from poros_py.progress import say
 from poros_py.runtime.executable import Executable
 from poros_py.verification.samples import sample_inputs, sizes_to_try
 
 MIN_GAIN = 0.01
 """A smaller difference is noise."""
+FASTER_IN_TORCH = "tuning found PyTorch's kernel faster"
+_KERNELS = {
+    "attention": ("scaled_dot_product_attention",),
+    "matmuls": ("linear", "addmm", "mm"),
+    "3-D convolutions": ("conv3d", "conv_transpose3d"),
+    "transposed convolutions": ("conv_transpose1d", "conv_transpose2d"),
+    "group norms": ("group_norm", "instance_norm"),
+    "sorts": ("sort", "topk", "cumsum"),
+}
 _ROUNDS = 7
 _ROUND_SECONDS = 0.02
 
@@ -26,20 +39,40 @@ Timer = Callable[[Executable], float]
 
 
 def tuned(nodes: Sequence[Node], best: Executable, options: Options, seconds: Timer) -> Search:
-    for rewrite in best.program.rewrites:
-        say(f"Timing without {rewrite}")
-        overrides = best.program.overrides
-        skipped = overrides.skipped_rewrites | {rewrite}
-        without = dataclasses.replace(overrides, skipped_rewrites=skipped)
-        rival = yield from around_failures(nodes, without, options)
+    """Tries one change at a time, and keeps each that makes the model faster."""
+    first, wanted = best, best.program.overrides.profiles
+    only_opt = Profiles(wanted.pinned[:1])
+    for name, change in _changes(nodes, best, options):
+        say(f"Timing {name}")
+        overrides = dataclasses.replace(change(best.program.overrides), profiles=only_opt)
+        rival = yield from built(nodes, overrides, options)
         # In turn, so that a drift of the clock rate favours neither.
         ours, theirs = map(
             min, zip(*[(seconds(best), seconds(rival)) for _ in range(2)], strict=True)
         )
-        say(f"{ours * 1e3:.4f} ms with it, {theirs * 1e3:.4f} ms without")
+        say(f"{theirs * 1e3:.4f} ms {name}, against {ours * 1e3:.4f} ms")
         if theirs < ours * (1 - MIN_GAIN):
             best = rival
-    return best
+    if best is first or wanted == only_opt:
+        return best
+    overrides = dataclasses.replace(best.program.overrides, profiles=wanted)
+    return (yield from built(nodes, overrides, options))
+
+
+def _changes(
+    nodes: Sequence[Node], executable: Executable, options: Options
+) -> Iterator[tuple[str, Callable[[Overrides], Overrides]]]:
+    for rewrite in executable.program.rewrites:
+        yield f"without {rewrite}", functools.partial(_without, rewrite)
+    in_engines = {key for spec in executable.program.engines for key in spec.keys}
+    for kind, names in _KERNELS.items() if options.fallback else ():
+        if keys := [key for key in sorted(in_engines) if op_name(nodes[key]) in names]:
+            change = functools.partial(Overrides.with_torch, keys=keys, reason=FASTER_IN_TORCH)
+            yield f"with PyTorch's {kind}", change
+
+
+def _without(rewrite: str, overrides: Overrides) -> Overrides:
+    return dataclasses.replace(overrides, skipped_rewrites=overrides.skipped_rewrites | {rewrite})
 
 
 def timer(given: CompileInputs, variant: Variant, states: dict[int, torch.Tensor]) -> Timer:

@@ -23,6 +23,7 @@ OPTIONS = (
     "precision",
     "tolerance",
     "accumulate_fp32",
+    "ladder",
     "fallback",
     "torch_ops",
     "executor",

@@ -34,5 +34,6 @@ def bench(
         import_first(modules)
         others: dict[str, Any] = {"takes_saved": True, "describes_layers": True, "tune": tune}
         others |= {"checks": checks, "tolerance": tolerance, "accumulate_fp32": accumulate_fp32}
+        others |= {"pins": True, "ladder": False}  # Only the opt shape is timed.
         result = profile(compilation_of(model, inputs, precision, gpu, False, torch_ops, **others))
     show(result, as_json)

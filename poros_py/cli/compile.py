@@ -39,6 +39,16 @@ def compile(
     checks: flags.Checks = False,
     tolerance: flags.Tolerance = None,
     accumulate_fp32: flags.AccumulateFp32 = False,
+    pin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SHAPES",
+            help="A dynamic shape to run at static speed: 6x3x224x224, or 4x64,4x64.",
+        ),
+    ] = None,
+    no_ladder: Annotated[
+        bool, typer.Option("--no-ladder", help="Pin no batch sizes but those of opt and --pin.")
+    ] = False,
 ) -> None:
     """Compile a model, compare it with its source, and save it."""
     with working(as_json):
@@ -46,9 +56,12 @@ def compile(
             raise PorosError("there is nowhere to write to; give -o model.poros, or --plan")
         if checks and plan is not None:
             raise PorosError("a raw plan cannot raise, so --checks needs -o model.poros alone")
+        if pin and output is None:
+            raise PorosError("a raw plan has one profile, so --pin needs -o model.poros")
         check_outputs([output, plan, plan and Path(f"{plan}.json")], [model], inputs)
         import_torch()
         from poros_py.cli.models import compilation_of
+        from poros_py.cli.shapes import parse_shapes
         from poros_py.compiled import CompiledModel
         from poros_py.verification.tolerances import TOLERANCES
 
@@ -64,6 +77,9 @@ def compile(
             checks=checks,
             tolerance=tolerance,
             accumulate_fp32=accumulate_fp32,
+            pins=output is not None,
+            shapes=list(map(parse_shapes, pin or ())),
+            ladder=not no_ladder,
         )
         compiled = CompiledModel(compilation.finish(TOLERANCES))
         if output is not None:

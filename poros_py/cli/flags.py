@@ -63,7 +63,7 @@ TorchOps = Annotated[
     typer.Option(metavar="OPS", help="Ops to keep in PyTorch, such as aten.relu,aten.add."),
 ]
 Tune = Annotated[
-    bool, typer.Option("--tune", help="Time the model without each rewrite, and keep the fastest.")
+    bool, typer.Option("--tune", help="Time other ways to run the model, and keep the fastest.")
 ]
 Checks = Annotated[
     bool,

@@ -15,6 +15,7 @@ _DTYPE = re.compile(r"(?:torch\.)?\b([a-wyz][a-z]*\d*)\b")
 _BETWEEN_AXES = re.compile(r"\s*[x\N{MULTIPLICATION SIGN}*,]\s*|\s+")
 _WITHIN_A_RANGE = re.compile(r"(?<=\d)(?:\s*\.{2,3}\s*|[-:])(?=\d)")
 _AXIS = re.compile(r"[0-9]{1,18}(~[0-9]{1,18}){0,2}")
+_SIZE = re.compile(r"[0-9]{1,18}")
 _SHORT_NAMES = {
     **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -56,6 +57,16 @@ def parse_input(text: str, declared: torch.dtype | None = None) -> Input | torch
         return Input(min=low, opt=opt, max=high, dtype=dtype)
     except PorosError as error:
         raise PorosError(f"--input {text!r}: {str(error).partition(': ')[2]}") from None
+
+
+def parse_shapes(text: str) -> list[tuple[int, ...]]:
+    """Reads one `--pin`: a shape for each input."""
+    shapes = [_BETWEEN_AXES.split(each.strip()) for each in text.lower().split(",")]
+    if not all(_SIZE.fullmatch(size) for shape in shapes for size in shape if shape != ["[]"]):
+        raise PorosError(
+            f"--pin {text!r} is no shape; write 6x3x224x224, or 4x64,4x64 for two inputs"
+        )
+    return [() if shape == ["[]"] else tuple(map(int, shape)) for shape in shapes]
 
 
 def _dtype(name: str, text: str) -> torch.dtype:

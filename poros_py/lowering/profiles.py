@@ -94,9 +94,8 @@ def _ladder(parts: list[_Part], variant: Variant) -> _Ladder:
         mixing += filter(None, found.values())
     if not mixing:
         return _Ladder()
-    return _Ladder(
-        why_not=str(explained(mixing[0], "it is not proved to treat rows independently"))
-    )
+    why = explained(mixing[0], "it is not proved to treat rows independently")
+    return _Ladder(why_not=f"There is no batch ladder because of {why}.")
 
 
 def _uses_range(spec: EngineSpec, variant: Variant) -> bool:

@@ -46,7 +46,12 @@ class Engine:
         spec = self.spec
         inputs = tuple(map(str, spec.inputs.values()))[: len(spec.inputs) - len(spec.carried)]
         outputs = tuple(map(str, spec.outputs.values()))
-        return EngineSummary(spec.ops, inputs, outputs, spec.layers, len(self.plan.data))
+        pinned, warm = (
+            tuple(map(_described, sorted(each, key=spec.shapes_at)))
+            for each in (spec.pinned, spec.warm)
+        )
+        padded, size = None if spec.batch is None else str(spec.batch), len(self.plan.data)
+        return EngineSummary(spec.ops, inputs, outputs, spec.layers, size, pinned, padded, warm)
 
     def artifacts(self) -> dict[str, bytes]:
         """Its plan and its kernels, by their keys."""
@@ -71,6 +76,10 @@ class Engine:
         if self.observer is not None:
             self.observer(self, inputs, outputs)
         return outputs
+
+
+def _described(sizes: Sizes) -> str:
+    return ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
 
 
 def _padded(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -15,7 +15,7 @@ from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError, first_line
 from poros_py.graph.signature import Signature
 from poros_py.options import PRECISIONS, Options
-from poros_py.overrides import Overrides
+from poros_py.overrides import Overrides, Profiles
 from poros_py.report import Agreement
 from poros_py.saving import graphs
 from poros_py.saving.container import read_container, write_container
@@ -174,6 +174,7 @@ def _encoded_overrides(overrides: Overrides) -> dict[str, Any]:
         "accumulation": overrides.accumulation,
         "precision": overrides.precision,
         "precision_reason": overrides.precision_reason,
+        "profiles": encoded(overrides.profiles._asdict()),
     }
 
 
@@ -189,4 +190,5 @@ def _decoded_overrides(data: Any) -> Overrides:
         accumulation=str(data.get("accumulation", "")),
         precision=data.get("precision"),
         precision_reason=str(data.get("precision_reason", "")),
+        profiles=Profiles(**decoded(data["profiles"])) if "profiles" in data else Profiles(),
     )

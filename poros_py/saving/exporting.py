@@ -9,17 +9,19 @@ from poros_py.graph.signature import Slot
 from poros_py.graph.symbols import bounds, corner
 from poros_py.graph.types import dtype_name
 from poros_py.network.binding import trt
+from poros_py.overrides import Profiles
 from poros_py.program import Program, Value
 from poros_py.runtime.executable import Executable
 
 
 def self_contained(captured: CapturedModel, executables: list[Executable]) -> CapturedModel | None:
-    """What to compile for a plan that holds all of its weights, if the present one does not."""
+    """What to compile for a plan with all of its weights and one profile, if the present is not."""
     programs = [each.program for each in executables]
-    if _why_not_one_plan(programs) or not programs[0].engines[0].bound:
+    if _why_not_one_plan(programs) or not ((spec := programs[0].engines[0]).bound or spec.pinned):
         return None
     options = dataclasses.replace(captured.options, binds_weights=False)
-    return dataclasses.replace(captured, options=options)
+    overrides = [dataclasses.replace(each, profiles=Profiles()) for each in captured.overrides]
+    return dataclasses.replace(captured, options=options, overrides=overrides)
 
 
 def sole_plan(

@@ -34,7 +34,7 @@ _TAKE_ANY_VALUES = {
 
 def sizes_to_try(variant: Variant) -> list[Sizes]:
     """The min, opt and max sizes that the graph serves."""
-    served = _served(variant)
+    served = served_sizes(variant)
     chosen = [*served[:1], corner(variant.ranges, "opt"), *served[-1:]]
     return list({tuple(sizes.values()): sizes for sizes in chosen if sizes in served}.values())
 
@@ -42,7 +42,7 @@ def sizes_to_try(variant: Variant) -> list[Sizes]:
 def seeded_sizes(variant: Variant) -> Sizes | None:
     """One more shape that the graph serves, if there is any: a small one, unlike the three."""
     tried = sizes_to_try(variant)
-    others = [sizes for sizes in _served(variant) if sizes not in tried]
+    others = [sizes for sizes in served_sizes(variant) if sizes not in tried]
 
     def new_sizes(sizes: Sizes) -> int:
         return sum(all(size != each[symbol] for each in tried) for symbol, size in sizes.items())
@@ -52,7 +52,7 @@ def seeded_sizes(variant: Variant) -> Sizes | None:
     return random.Random(SEED).choice(unlike[: len(unlike) // 4 + 1]) if unlike else None
 
 
-def _served(variant: Variant) -> list[Sizes]:
+def served_sizes(variant: Variant) -> list[Sizes]:
     """Sizes that the graph serves, from small to large."""
     points = probe_points(variant.ranges, variant.guards)
     served = [sizes for sizes in points if all_hold(variant.guards, sizes)]

@@ -51,14 +51,14 @@ class Trials:
     """A variant's trials. The source runs for each when it is first needed, or in `prepare`."""
 
     def __init__(self, request: CompileInputs, variant: Variant) -> None:
-        self._request, self._variant = request, variant
+        self._request, self.variant = request, variant
         self._made: list[Trial] = []
         self._pending = trials_for(request, variant)
         self._error: PorosError | None = None
 
-    def add(self, sizes: Iterable[Sizes]) -> None:
-        """Has these sizes tried too, with the examples' values, unless they are already."""
-        self._pending = itertools.chain(self._pending, self._at(list(sizes)))
+    def at(self, sizes: Iterable[Sizes]) -> Iterator["Trial"]:
+        """Further trials, with the examples' values. None of them is kept."""
+        return (Trial(self._request, self.variant, each, is_extra=True) for each in sizes)
 
     def prepare(self) -> bool:
         """Makes one more trial, if there is one. An error waits until the trials are needed."""
@@ -76,11 +76,6 @@ class Trials:
         if self._error is not None:
             raise self._error
         return iter(self._made)
-
-    def _at(self, sizes: list[Sizes]) -> Iterator["Trial"]:
-        for each in sizes:
-            if all(each != trial.sizes for trial in self._made):
-                yield Trial(self._request, self._variant, each, is_extra=True)
 
 
 def trials_for(request: CompileInputs, variant: Variant) -> Iterator["Trial"]:

@@ -1,6 +1,7 @@
 """Compares an executable with its source. On a mismatch, finds the ops at fault and fixes them."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import operator
@@ -14,7 +15,6 @@ from poros_py.builder.failures import Outcome, Search, around_failures
 from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError
 from poros_py.graph.metadata import key_of
-from poros_py.graph.symbols import Sizes
 from poros_py.lowering.precision import resolved
 from poros_py.network.crashes import is_under_test
 from poros_py.network.registry import users_converter_for
@@ -106,14 +106,10 @@ class Verifier:
         self._rounding = None
         return executable
 
-    def add_sizes(self, sizes: Iterable[Sizes]) -> None:
-        """Compares at these sizes too, from now on. The variant must serve them."""
-        self._trials.add(sizes)
-
-    def first_mismatch(self, executable: Executable) -> Finding | None:
+    def first_mismatch(self, executable: Executable, more: Iterable[Trial] = ()) -> Finding | None:
         """Runs the trials until one differs, and repairs nothing. It fills `agreement`."""
         self.agreement = []
-        for trial in self._trials:
+        for trial in itertools.chain(self._trials, more):
             if (finding := self._compared(executable, trial)).text:
                 return finding
             if not trial.is_random and not trial.is_extra:

@@ -79,8 +79,8 @@ def test_a_verifier_tries_more_sizes_and_repairs_nothing(scratch_registry):
     given = CompileInputs.of(torch.neg, (poros.Input(min=(1,), opt=(4,), max=(64,)),), None)
     compilation = Compilation.of(given, Options.of())
     (variant,), (executable,) = compilation.captured.variants, compilation.executables
-    verifier = Verifier(compilation.captured, 0, Trials(given, variant), TOLERANCES, {})
+    verifier = Verifier(compilation.captured, 0, trials := Trials(given, variant), TOLERANCES, {})
     assert verifier.first_mismatch(executable) is None
-    verifier.add_sizes([dict.fromkeys(variant.ranges, 37)])
-    assert "float32[37]" in str(verifier.first_mismatch(executable))
+    more = trials.at([dict.fromkeys(variant.ranges, 37)])
+    assert "float32[37]" in str(verifier.first_mismatch(executable, more))
     assert len(verifier.agreement) == 3

@@ -153,7 +153,7 @@ def test_a_file_with_examples_on_the_gpu(suffix, tmp_path):
 def test_a_context_is_renewed_after_many_changes_of_shape(pair, monkeypatch):
     monkeypatch.setattr(gpu, "MAX_CHANGES_OF_SHAPE", 3)
     _, model = pair
-    compiled = poros.compile(model, (RANGE,), cuda_graphs=False)
+    compiled = poros.compile(model, (RANGE,), cuda_graphs=False, ladder=False)
     inputs = [torch.randn(n % 2 + 1, 4, 7, 7, device="cuda") for n in range(12)]
     assert_matches(list(map(compiled, inputs)), list(map(model, inputs)))
     assert compiled._engines[0].gpu._general.changes_of_shape <= 3
