@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate
 
 from poros_py.conversions import Conversion, Refusal
 from poros_py.errors import BuildError
+from poros_py.graph.bounded import run_bounded
 from poros_py.graph.origin import origin_of
 from poros_py.graph.symbols import Sizes
 from poros_py.graph.types import TensorType
@@ -66,8 +67,12 @@ class Block:
             needed |= touched
 
     def weights(self) -> Iterator[Weight]:
-        """The weights that it and its inner blocks read or write."""
-        for leaf in _leaves([self.outputs, *((step.args, step.kwargs) for step in self.steps)]):
+        """The weights that it and its inner blocks read or write.
+
+        Those of ops that only stand in for an engine are left out, as most calls need none.
+        """
+        given = ((x.args[0], x.args[2]) if x.op is run_bounded else x.args for x in self.steps)
+        for leaf in _leaves([self.outputs, *given, *(step.kwargs for step in self.steps)]):
             if type(leaf) is Block:
                 yield from leaf.weights()
             elif type(leaf) is Weight:

@@ -165,7 +165,8 @@ class Reachable:
 
     def _visit_container(self, value: Any, variable: Variable | None, path: str) -> None:
         if issubclass(type(value), dict):
-            self._follow(self._hold(variables.Items(value, path)), dict(value))
+            holder = self._hold(variables.Items(value, path))
+            self._follow(holder, holder.read())
         elif issubclass(type(value), variables.COLLECTIONS):
             whole = Variable(self._hold(variables.Collection(value, path)), None)
             self._queue.extend((item, whole) for item in value)

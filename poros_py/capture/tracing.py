@@ -21,7 +21,6 @@ from poros_py.capture.prune_guards import prune_guards
 from poros_py.capture.recurrent import retraced
 from poros_py.capture.retracing import functionalized
 from poros_py.capture.session import Phase, Reorder, Session, Variables, keys_of
-from poros_py.capture.shape_checks import shape_checks
 from poros_py.capture.state import put_back
 from poros_py.capture.trace import Trace
 from poros_py.capture.variables import Variable
@@ -34,6 +33,7 @@ from poros_py.graph.importing import Importer
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
 from poros_py.graph.torch_private import (
+    data_sizes_from_zero,
     quiet_fake_failures,
     storage_id,
     untrack_inputs,
@@ -46,6 +46,7 @@ from poros_py.graph.types import (
     tensor_types,
 )
 from poros_py.graph.variant import Variant
+from poros_py.network.shape_checks import shape_checks
 
 log = logging.getLogger("poros_py")
 
@@ -141,7 +142,12 @@ class Tracer:
         types = [*self._signature.inputs.values(), *held]
         traces = []
         try:
-            with torch.no_grad(), warnings.catch_warnings(), quiet_fake_failures():
+            with (
+                torch.no_grad(),
+                warnings.catch_warnings(),
+                quiet_fake_failures(),
+                data_sizes_from_zero(),
+            ):
                 warnings.simplefilter("ignore")
                 program = self._export(session, types)
                 if session.constant_writes.before:

@@ -86,19 +86,28 @@ class Attributes(Holder):
     """The `__dict__` of an object, or a module's dict of buffers, parameters or children."""
 
     def read(self) -> dict[Any, Any]:
-        return dict(self.target)
+        if type(self.target) is dict:
+            return self.target.copy()
+        stored = dict(dict.items(self.target))
+        return {key: stored[key] for key in self._base.__iter__(self.target)}
 
     def write(self, key: Any, value: Any) -> None:
-        if value is MISSING:
-            self.target.pop(key, None)
-        else:
-            self.target[key] = value
+        if value is not MISSING:
+            self._base.__setitem__(self.target, key, value)
+        elif dict.__contains__(self.target, key):
+            self._base.__delitem__(self.target, key)
 
     def restore(self, before: Mapping[Any, Any]) -> None:
         super().restore(before)
-        if not same(tuple(before), tuple(self.target)):
-            for key in before:
-                self.target[key] = self.target.pop(key)
+        if not same(tuple(before), tuple(self._base.__iter__(self.target))):
+            for key, value in before.items():
+                self.write(key, MISSING)
+                self.write(key, value)
+
+    @property
+    def _base(self) -> Any:
+        """The class that stores the items. A subclass's own methods may make up other values."""
+        return collections.OrderedDict if isinstance(self.target, collections.OrderedDict) else dict
 
 
 class Items(Attributes):

@@ -51,7 +51,8 @@ def load_source(model: Any, arguments: Any = ()) -> Source:
         raise PorosError(f"the model is a state dict or a checkpoint: {_NO_MODEL}")
     raise PorosError(
         f"cannot compile a {type(model).__name__}; give an nn.Module, a function, "
-        f"an ExportedProgram, TorchScript, or the path of a {_KINDS}"
+        f"an ExportedProgram, TorchScript, or the path of a {_KINDS}; for an object that "
+        "holds modules, such as a pipeline, use poros.optimize(model, run)"
     )
 
 

@@ -64,8 +64,8 @@ def run_graph(
 ) -> Any:
     """Shows `visit` each node's value. Assertions and writes to inputs and state are left out."""
 
-    def run_block(block: Graph, *operands: Any) -> Any:
-        return run_graph(block, operands, sizes, visit, control_flow, attribute)
+    def run_block(block: Graph, *operands: Any, found: Sizes | None = None) -> Any:
+        return run_graph(block, operands, found or sizes, visit, control_flow, attribute)
 
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     last_user = {operand: node for node in graph.nodes for operand in node.all_input_nodes}

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from poros_py.graph.origin import Origin
+from poros_py.graph.symbols import Ranges
 
 
 class Place(enum.Enum):
@@ -19,7 +20,10 @@ class Place(enum.Enum):
     TORCH = enum.auto()
     """A fallback, which has a reason."""
     HOST = enum.auto()
-    """Bookkeeping between the others: control flow, numbers, writing back state."""
+    """Bookkeeping between the others: control flow, numbers, writing back state.
+
+    Also the ops that stand in for an engine when a size that depends on data is out of its range.
+    """
 
 
 class Metadata(TypedDict, total=False):
@@ -30,6 +34,7 @@ class Metadata(TypedDict, total=False):
     constant: torch.Tensor
     state: torch.Tensor
     block: Graph
+    ranges: Ranges
     object: Any
     names: list[str]
     key: int
@@ -51,6 +56,11 @@ def annotate(node: Node, **values: Unpack[Metadata]) -> None:
 def block_of(node: Node) -> Graph | None:
     """The graph of a branch or a loop."""
     return metadata(node).get("block")
+
+
+def ranges_of(node: Node) -> Ranges | None:
+    """A block's own ranges, if it is lowered for sizes that depend on data."""
+    return metadata(node).get("ranges")
 
 
 def state_of(node: Node) -> torch.Tensor | None:

@@ -100,7 +100,7 @@ def _is_plain_class(kind: type) -> bool:
     foreign = [each for each in bases if str(each.__module__).partition(".")[0] in _LIBRARIES]
     return (
         kind not in (object, Input)
-        and kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
+        and any(kind.__new__ is base.__new__ for base in (object, types.SimpleNamespace))
         and all(each.__module__ in ("abc", "collections.abc", "typing") for each in foreign)
     )
 
@@ -218,8 +218,8 @@ def closed(tree: Any, outside: Mapping[Any, Any] | None = None) -> Any:
         if kind is Named:
             return node if (found := _found(node.module, node.name)) is None else found
         if kind is Instance:
-            found = _found(*node.class_name) or _LOCAL_CLASSES.get(node.class_name)
-            new = found.__new__(found) if found else Instance(node.class_name, {})
+            cls: Any = _found(*node.class_name) or _LOCAL_CLASSES.get(node.class_name)
+            new = cls.__new__(cls) if cls else Instance(node.class_name, {})
             made[id(node)] = node, new
             set_attributes(new, {name: close(part) for name, part in node.attributes.items()})
             return new

@@ -12,6 +12,7 @@ from torch import _decomp
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.utils import _maybe_run_with_interpreter, reenter_make_fx
+from torch._library.fake_impl import FakeImplCtx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
@@ -212,6 +213,16 @@ quiet_fake_failures = Switch(
     _silence("torch.fx.experimental.recording"),
 ).held
 """Tracing logs each failure with its traceback, and trying sizes is expected to fail."""
+
+
+data_sizes_from_zero = Switch(
+    Setting(
+        lambda: FakeImplCtx.create_unbacked_symint,
+        functools.partial(setattr, FakeImplCtx, "create_unbacked_symint"),
+        FakeImplCtx.new_dynamic_size,
+    )
+).held
+"""Custom ops written as torchvision's NMS is would assert that they give at least 2 results."""
 
 
 class _WithoutTracedTf32(TorchDispatchMode):

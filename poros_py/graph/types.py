@@ -1,12 +1,13 @@
 """The type of each value in the graph, and what its nodes hold and do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from poros_py.graph.metadata import annotate, block_of, metadata
 from poros_py.graph.symbols import Dim, Sizes, evaluate
@@ -91,6 +92,11 @@ def named_arguments(node: Node) -> dict[str, Any]:
         else node.kwargs.get(argument.name, argument.default_value)
         for position, argument in enumerate(schema_of(node.target).arguments)
     }
+
+
+def put_values(node: Node, values: Mapping[Node, Any]) -> None:
+    """Gives the node these numbers in place of the operands that compute them."""
+    node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: values.get(x, x))
 
 
 def remove_dead_nodes(graph: Graph) -> None:

@@ -86,7 +86,7 @@ class Arguments:
 def _mutables(arguments: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
     """Each object, list and dict in the arguments, with its path. An object comes once."""
     seen: dict[int, Any] = {}
-    pending: list[tuple[Path, Any]] = [((_ARGUMENTS, k), v) for k, v in reversed(arguments.items())]
+    pending: list[tuple[Path, Any]] = [((_ARGUMENTS, k), v) for k, v in arguments.items()][::-1]
     while pending:
         path, value = pending.pop()
         if id(value) not in seen and (parts := parts_of(value)) is not None:

@@ -1,14 +1,18 @@
 """From a captured graph variant to a program. `PASSES` lists what happens, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 from torch.fx import Graph
 
-from poros_py.graph.metadata import block_of
+from poros_py.graph.evaluation import CONTROL_FLOW
+from poros_py.graph.metadata import block_of, ranges_of
+from poros_py.graph.symbols import Ranges
 from poros_py.graph.types import all_nodes, copy_graph
 from poros_py.graph.variant import Variant
 from poros_py.lowering.affine import fold_affine
+from poros_py.lowering.bounding import bound_data_sizes
 from poros_py.lowering.legalizer import Legalizer
+from poros_py.lowering.numbers import keep_numbers_in_tensors
 from poros_py.lowering.precision import apply_precision, mark_arithmetic, resolved
 from poros_py.lowering.rewrites import (
     AFTER_PRECISION,
@@ -27,9 +31,11 @@ from poros_py.program import Program
 class _Context:
     """What the passes read, and the rewrites that they have made."""
 
-    def __init__(self, variant: Variant, options: Options, overrides: Overrides) -> None:
-        self.ranges, self.options, self.overrides = variant.ranges, options, overrides
-        self.legalizer = Legalizer(variant.ranges, overrides.in_torch, options.torch_ops)
+    def __init__(
+        self, ranges: Ranges, options: Options, overrides: Overrides, kept: Mapping[int, str]
+    ) -> None:
+        self.ranges, self.options, self.overrides = ranges, options, overrides
+        self.legalizer = Legalizer(ranges, kept, options.torch_ops)
         self.rewrites: list[str] = []
 
     def rewrite(self, graph: Graph, rewrites: tuple[Rewrite, ...]) -> None:
@@ -71,9 +77,26 @@ def lowered_graph(
 ) -> tuple[Graph, list[str]]:
     """A copy of the variant's graph after the passes, and the rewrites that they made."""
     options = resolved(options, overrides)
-    graph, context = copy_graph(variant.graph), _Context(variant, options, overrides)
-    context.legalizer.run(graph)
-    for block in [*filter(None, map(block_of, all_nodes(graph))), graph]:
+    graph, kept = copy_graph(variant.graph), dict(overrides.in_torch)
+    blocks = list(_blocks(graph))
+    for block in blocks:
+        keep_numbers_in_tensors(block, kept)
+        bound_data_sizes(block, variant.ranges, kept, options.checks)
+    contexts = dict.fromkeys(blocks, _Context(variant.ranges, options, overrides, kept))
+    contexts[graph].legalizer.run(graph)
+    for node in all_nodes(graph):
+        if (ranges := ranges_of(node)) and (bounded := block_of(node)):
+            contexts[bounded] = _Context(ranges, options, overrides, kept)
+            contexts[bounded].legalizer.run(bounded)
+    for block, context in contexts.items():
         for each in PASSES:
             each(block, context)
-    return graph, list(dict.fromkeys(context.rewrites))
+    return graph, list(dict.fromkeys(x for each in contexts.values() for x in each.rewrites))
+
+
+def _blocks(graph: Graph) -> Iterator[Graph]:
+    """The blocks of its branches and loops, and then the graph itself."""
+    for node in graph.nodes:
+        if (block := block_of(node)) and all(user.target in CONTROL_FLOW for user in node.users):
+            yield from _blocks(block)
+    yield graph

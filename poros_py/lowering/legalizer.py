@@ -198,6 +198,8 @@ def _names(node: Node) -> list[str]:
 
 def _is_bookkeeping(node: Node) -> bool:
     """Host work that is no fallback: control flow, its numbers and views, and writing state."""
+    if place_of(node) is Place.HOST:
+        return True
     if node.target in CONTROL_FLOW or (node.target is aten.copy_.default and not node.users):
         return True
     if isinstance(node.target, OpOverload):

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
@@ -16,6 +16,7 @@ MAX_NODES = 1500
 """In one engine. The time of TensorRT's builder grows faster than the network does."""
 MAX_TINY = 2
 """An engine of this few cheap ops, between PyTorch ops, costs more than it saves."""
+TOO_SMALL = "an engine this small is slower than PyTorch"
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ def partition(
     """
     parts = _stages(graph)
     tiny = [part for part in parts if drop_tiny and part.is_engine and _is_tiny(part, min_ops)]
-    small = "is slower than PyTorch" if min_ops is None else f"has fewer than {min_ops} ops"
+    small = TOO_SMALL if min_ops is None else f"an engine this small has fewer than {min_ops} ops"
     for node in (node for part in tiny for node in part.nodes):
         if node.target is operator.getitem:
             annotate(node, place=Place.HOST)
         else:
-            keep_in_torch(node, f"it converts, but an engine this small {small}")
+            keep_in_torch(node, f"it converts, but {small}")
     return [piece for part in (_stages(graph) if tiny else parts) for piece in _pieces(part, cuts)]
 
 
@@ -91,11 +92,17 @@ def _stages(graph: Graph) -> list[Part]:
     return [Part(members[number], number % 2 == 0) for number in sorted(members)]
 
 
+def is_light(nodes: Sequence[Node]) -> bool:
+    """Whether the nodes do too little for an engine of their own between PyTorch ops."""
+    ops = [op_name(node) for node in nodes if node.target is not operator.getitem]
+    return len(ops) <= MAX_TINY and MATMULS_AND_CONVOLUTIONS.isdisjoint(ops)
+
+
 def _is_tiny(part: Part, min_ops: int | None) -> bool:
     ops = [node for node in part.nodes if node.target is not operator.getitem]
     if min_ops is not None:
         return len(ops) < min_ops
-    if len(ops) > MAX_TINY or any(op_name(node) in MATMULS_AND_CONVOLUTIONS for node in ops):
+    if not is_light(ops):
         return False
     before = [operand for node in part.nodes for operand in node.all_input_nodes]
     after = [user for node in part.nodes for user in node.users]

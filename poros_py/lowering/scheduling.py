@@ -15,6 +15,7 @@ from poros_py.graph.metadata import (
     block_of,
     key_of,
     place_of,
+    ranges_of,
     reason_of,
     state_of,
 )
@@ -45,8 +46,8 @@ def program_of(
     output = graph.output_node()
     results = tuple(returned.get(result, result) for result in output.args[0])  # type: ignore[union-attr]
     output.args = (results,)
-    layout = _Layout(ranges, options, overrides)
-    block = layout.block(graph)
+    layout = _Layout(options, overrides)
+    block = layout.block(graph, ranges)
     in_torch = (node for node in all_nodes(graph) if place_of(node) is Place.TORCH)
     return Program(
         block,
@@ -70,16 +71,20 @@ def program_of(
 class _Layout:
     """Makes a block of each graph, and gathers the engines of all of them."""
 
-    def __init__(self, ranges: Ranges, options: Options, overrides: Overrides) -> None:
-        self._ranges, self._options, self._cuts = ranges, options, overrides.cuts
+    def __init__(self, options: Options, overrides: Overrides) -> None:
+        self._ranges: Ranges = {}
+        """Those of the block that is being laid out."""
+        self._options, self._cuts = options, overrides.cuts
         self.engines: list[EngineSpec] = []
         self.networks: list[NetworkRecord] = []
 
-    def block(self, graph: Graph) -> Block:
+    def block(self, graph: Graph, ranges: Ranges) -> Block:
+        outer, self._ranges = self._ranges, ranges
         steps: list[Step] = []
         for part in partition(graph, self._options.fallback, self._options.min_ops, self._cuts):
             steps += [self._engine_step(part)] if part.is_engine else map(self._step, part.nodes)
         inputs = tuple(node.name for node in graph.find_nodes(op="placeholder"))
+        self._ranges = outer
         return Block(inputs, steps, self._arguments(graph.output_node().args[0]))
 
     def _engine_step(self, part: Part) -> Step:
@@ -126,7 +131,7 @@ class _Layout:
         if node.op != "get_attr":
             return Value(node.name)
         if block := block_of(node):
-            return self.block(block)
+            return self.block(block, ranges_of(node) or self._ranges)
         value = attribute_of(node)
         return Weight(value, state_of(node) is not None) if torch.is_tensor(value) else value
 

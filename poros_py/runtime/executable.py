@@ -86,15 +86,17 @@ class Executable:
             self._hand_over(results)
         return results
 
-    def _run(self, block: Block, sizes: Sizes, *inputs: Any) -> Any:
-        values = dict(zip(block.inputs, inputs, strict=True))
+    def _run(self, block: Block, sizes: Sizes, *inputs: Any, found: Sizes | None = None) -> Any:
+        values, sizes = dict(zip(block.inputs, inputs, strict=True)), found or sizes
 
         def resolve(argument: Any) -> Any:
             kind = type(argument)
             if kind is Value:
                 return values[argument.name]
             if kind is Weight:
-                return self._weights[id(argument.value)]
+                if (key := id(argument.value)) not in self._weights:
+                    self._weights[key] = argument.value.to(self.device)  # See `Block.weights`.
+                return self._weights[key]
             if kind is Symbolic:
                 return evaluate(argument.expr, sizes)
             if kind is torch.device:
@@ -116,7 +118,7 @@ class Executable:
         return map_aggregate(block.outputs, resolve)
 
     def _hand_over(self, results: list[Any]) -> None:
-        owned = set(map(storage_id, self._weights.values()))
+        owned = set(map(storage_id, list(self._weights.values())))
         for index in self.program.borrowed_outputs:
             if isinstance(result := results[index], torch.Tensor) and storage_id(result) in owned:
                 results[index] = result.clone()

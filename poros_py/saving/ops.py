@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import cast_symbool_to_symint_guardle
 
 import poros_py.frontends.paddle.custom_ops  # noqa: F401 (defines the ops of saved detectors)
 from poros_py.errors import PorosError
+from poros_py.graph.bounded import run_bounded
 from poros_py.graph.torch_private import HigherOrderOperator, OpOverload, is_kernel, schema_of
 
 
@@ -28,7 +29,7 @@ _ON_NUMBERS = {
         torch: "sym_float sym_int sym_ite sym_max sym_min sym_not sym_sqrt sym_sum",
     }.items()
     for name in names.split()
-} | {"round": round, "bool_to_int": cast_symbool_to_symint_guardless}
+} | {"round": round, "bool_to_int": cast_symbool_to_symint_guardless, "bounded": run_bounded}
 _HIGHER_ORDER = frozenset({
     "auto_functionalized", "auto_functionalized_v2", "cond", "map_impl", "scan", "while_loop",
 })

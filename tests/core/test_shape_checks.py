@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import poros_py as poros
 from poros_py import Input, PorosError
-from poros_py.capture.shape_checks import shape_checks
 from poros_py.graph.origin import Origin
 from poros_py.graph.types import TensorType
+from poros_py.network.shape_checks import shape_checks
 from poros_py.testing import assert_matches, check
 
 FLOAT, INDEX, MASK = torch.float32, torch.int64, torch.bool

@@ -1,5 +1,6 @@
 """After `compile` returns or raises, the source works as it did before."""
 
+import collections
 import functools
 import sys
 import types
@@ -106,3 +107,13 @@ def test_a_model_that_seeds_pytorch():
     with pytest.raises(poros.PorosError, match=r"seeds PyTorch at .*manual_seed\(7\)"):
         poros.compile(model, (torch.randn(3),))
     assert torch.initial_seed() == 0
+
+
+def test_a_dict_that_makes_its_values_is_left_alone():
+    class Lazy(collections.OrderedDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    activations = Lazy(relu=torch.nn.ReLU)
+    poros.compile(lambda x: activations["relu"](x), (torch.randn(3),))
+    assert collections.OrderedDict.__getitem__(activations, "relu") is torch.nn.ReLU

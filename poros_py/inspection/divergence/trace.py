@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from poros_py.graph.bounded import run_bounded
 from poros_py.graph.evaluation import CONTROL_FLOW
 from poros_py.graph.metadata import attribute_of, block_of
 from poros_py.graph.symbols import Sizes, Symbolic, evaluate
@@ -85,6 +86,8 @@ class Trace:
                 values[node] = block_of(node) or self._add(node, "weight", value=attribute_of(node))
             elif node.target in CONTROL_FLOW:
                 values[node] = self._control_flow(*args)
+            elif node.target is run_bounded:
+                values[node] = self._inline(args[1], *args[2])
             elif node.target is operator.getitem and type(args[0]) is not Step:
                 values[node] = args[0][args[1]]
             elif node.op == "call_function":

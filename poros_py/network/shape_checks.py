@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from poros_py.errors import PorosError
 from poros_py.graph.guards import Guard
 from poros_py.graph.origin import origin_of
-from poros_py.graph.symbols import Ranges, Sizes, Symbolic, evaluate
+from poros_py.graph.symbols import Ranges, Sizes, Symbolic, corner, evaluate
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import MASK_DTYPES, TensorType, all_nodes, named_arguments, type_of
 from poros_py.network.size import Size
@@ -45,10 +45,19 @@ def shape_checks(graph: Graph, ranges: Ranges, sizes: Sizes) -> Iterator[Guard]:
                 yield Guard(sympy.Eq(given.expr, needed.expr), origin.location, inside_op=True)
 
 
+def always_fits(node: Node, ranges: Ranges) -> bool:
+    """Whether the node's operands are sure to fit each other, over all of the ranges."""
+    rule = _RULES.get(getattr(node.target, "overloadpacket", None))
+    sizes = corner(ranges, "opt")
+    if rule is None or not _is_checkable(node, ranges, sizes):
+        return True
+    return all(given.is_always(needed) for given, needed in rule(_Call(node, ranges, sizes)))
+
+
 def _is_checkable(node: Node, ranges: Ranges, sizes: Sizes) -> bool:
     """Whether the node's sizes are all known and none is 0.
 
-    Sizes that depend on values stay in PyTorch, whose kernels check less of empty tensors.
+    PyTorch's kernels check less of empty tensors.
     """
     for leaf in pytree.tree_leaves((node.args, node.kwargs)):
         if isinstance(leaf, Symbolic) and not leaf.expr.free_symbols <= ranges.keys():

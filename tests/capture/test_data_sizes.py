@@ -1,0 +1,197 @@
+"""Ops after a size that depends on data run in engines, and in PyTorch outside their range."""
+
+import io
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.testing import assert_close
+
+import poros_py as poros
+from poros_py.lowering import data_sizes
+from poros_py.runtime.engine import Engine
+from poros_py.saving.programs import decoded_program, encoded_program
+
+torch.manual_seed(0)
+HEAD = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 4)).requires_grad_(False)
+BATCH = poros.Input(min=(2, 6, 4), max=(4, 6, 4))
+
+
+def with_picked(count, batch=3):
+    """An input in which so many rows start with a positive number."""
+    x = torch.randn(batch * 6, 4, generator=torch.Generator().manual_seed(count))
+    x[:, 0] = -x[:, 0].abs()
+    x[torch.randperm(len(x))[:count], 0] *= -1
+    return x.view(batch, 6, 4)
+
+
+def picked(x):
+    return x[x[..., 0] > 0]
+
+
+def left_in_torch(compiled):
+    return {str(each.op).split(".")[1] for each in compiled.report.fallbacks}
+
+
+@pytest.fixture
+def matmuls(monkeypatch):
+    """A list that gains an entry whenever an engine with a linear layer runs."""
+    calls, call = [], Engine.__call__
+
+    def counted(engine, *arguments):
+        calls.extend([engine] * any("linear" in op for op in engine.spec.ops))
+        return call(engine, *arguments)
+
+    monkeypatch.setattr(Engine, "__call__", counted)
+    return calls
+
+
+@pytest.fixture(scope="module")
+def head():
+    return poros.compile(lambda x: HEAD(picked(x)), (BATCH,))
+
+
+def test_an_engine_serves_every_count_but_none(head, matmuls):
+    assert left_in_torch(head) == {"index"}
+    head.save(file := io.BytesIO())
+    for compiled in (head, poros.load(io.BytesIO(file.getvalue()))):
+        for count in (0, 1, 2, 7, 24):
+            x = with_picked(count, 4)
+            matmuls.clear()
+            assert_close(compiled(x), HEAD(picked(x)))
+            assert len(matmuls) == (count > 0)
+
+
+def test_the_program_can_be_saved(head):
+    program, tensors = head._executables[0].program, {}
+
+    def name_of(weight):
+        tensors[name := str(len(tensors))] = weight.value
+        return name
+
+    data = encoded_program((program, []), name_of)
+    again, _ = decoded_program(data, program.overrides, lambda name, _: tensors[name])
+    assert [(x.op, x.kwargs) for x in again.block.steps] == [
+        (x.op, x.kwargs) for x in program.block.steps
+    ]
+    assert not list(program.block.weights())
+
+
+def suppressed(x):
+    rows = picked(x)
+    boxes = torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:].abs() + 1], 1)
+    return HEAD(boxes[torchvision.ops.nms(boxes, rows[:, 0], 0.3)[:5]])
+
+
+def averaged(x):
+    rows = HEAD(picked(x))
+    return rows.view(rows.shape[0], 2, 2).sum(0) / (rows.shape[0] + 1), rows.shape[0] * 2
+
+
+def put_back(x):
+    y, mask = x.clone(), x[..., 0] > 0
+    y[mask] = HEAD(x[mask])
+    return y.cumsum(1)
+
+
+def experts(x):
+    rows = x.flatten(0, 1)
+    y = torch.zeros_like(rows)
+    for mask in (rows[:, 0] > 0, rows[:, 0] <= 0):
+        (at,) = torch.where(mask)
+        y.index_add_(0, at, HEAD(rows[at]) * rows[at, 1:2])
+    return y
+
+
+def joined(x):
+    first, second = picked(x), x[x[..., 1] > 0]
+    both = HEAD(torch.cat([first, second]))
+    return both.flatten().softmax(0), both[: first.shape[0]]
+
+
+def pairs(x):
+    return HEAD(picked(x)) @ x[x[..., 1] > 0].T
+
+
+def squeezed(x):
+    return HEAD(picked(x))[:, :1].squeeze() * 2
+
+
+def differences(x):
+    rows = HEAD(picked(x))
+    return rows[1:].tanh() * 2
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("function", "makers"),
+    [
+        (suppressed, {"index", "nms"}),
+        (averaged, {"index"}),
+        slow(put_back, {"index"}),
+        slow(experts, {"where"}),
+        slow(joined, {"index", "cat", "slice"}),
+        slow(pairs, {"index"}),
+        (squeezed, {"index"}),
+        slow(differences, {"index"}),
+        slow(lambda x: HEAD(x.flatten(0, 1)[x[..., 0].flatten().argmax() :]), {"slice"}),
+        slow(lambda x: HEAD(x[x[..., 0].round().unique().long().clamp(0, 1)]), {"_unique2"}),
+    ],
+)
+def test_only_what_makes_a_size_stays_in_pytorch(function, makers):
+    compiled = poros.compile(function, (BATCH,))
+    assert left_in_torch(compiled) <= makers
+    for count in (0, 1, 2, 9, 18):
+        assert_close(compiled(x := with_picked(count)), function(x))
+
+
+def test_a_size_with_no_bound_is_served_past_the_guess(monkeypatch, matmuls):
+    def stretched(x, counts):
+        return HEAD(x.repeat_interleave(counts, 0))
+
+    monkeypatch.setattr(data_sizes, "GUESSED_BOUND", 8)
+    x = torch.randn(2, 4)
+    compiled = poros.compile(stretched, (x, torch.tensor([1, 2])))
+    for counts, in_engine in (([0, 8], True), ([1, 8], False)):
+        matmuls.clear()
+        assert_close(compiled(x, torch.tensor(counts)), stretched(x, torch.tensor(counts)))
+        assert bool(matmuls) == in_engine
+
+
+@pytest.mark.slow
+def test_too_few_rows_raise_as_in_pytorch():
+    compiled = poros.compile(lambda x: HEAD(picked(x)).topk(3, 0)[0], (with_picked(9),))
+    assert left_in_torch(compiled) == {"index"}
+    assert_close(compiled(x := with_picked(3)), HEAD(picked(x)).topk(3, 0)[0])
+    with pytest.raises(RuntimeError, match=">= 3"):
+        compiled(with_picked(2))
+
+
+@pytest.mark.slow
+def test_checks_still_raise_for_a_bad_index():
+    def looked_up(x, ids):
+        return HEAD(x[ids[ids > 0]])
+
+    x = torch.randn(3, 4)
+    compiled = poros.compile(looked_up, (x, torch.tensor([0, 1, 2])), checks=True)
+    assert "linear" not in left_in_torch(compiled)
+    if compiled.report.executor == "simulator":  # On a GPU, PyTorch's check ends the context.
+        with pytest.raises(IndexError):
+            compiled(x, torch.tensor([0, 1, 3]))
+
+
+@pytest.mark.slow
+def test_in_fp16_and_inside_a_branch():
+    def model(x):
+        return torch.cond(
+            x.sum() > -1e3, lambda x: HEAD(picked(x)).sum(0), lambda x: x[0, 0] * 2, (x,)
+        )
+
+    compiled = poros.compile(model, (with_picked(9),), precision="fp16")
+    assert left_in_torch(compiled) == {"index"}
+    for count in (0, 1, 5):
+        assert_close(compiled(x := with_picked(count)), model(x), atol=2e-2, rtol=2e-2)
