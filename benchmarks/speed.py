@@ -16,10 +16,9 @@ import torch
 
 from benchmarks import own, page
 from benchmarks.contenders import CONTENDERS
-from benchmarks.models import NAMES, make_inputs, make_model
+from benchmarks.models import MODELS, make_inputs, make_model
 from benchmarks.waves import milliseconds, relative_l2, wave
 
-BATCHES = (1, 32)
 ROTATION = 4
 
 
@@ -72,7 +71,7 @@ def _release():
 
 
 def against_peers(only, limit):
-    rows = {f"{name}, {batch}": (name, batch) for name in NAMES for batch in BATCHES}
+    rows = {f"{name}, {batch}": (name, batch) for name, x in MODELS.items() for batch in x.batches}
     rows = {row: arguments for row, arguments in rows.items() if only in row + " "}
     results = {row: {} for row in rows}
     for kind in CONTENDERS:

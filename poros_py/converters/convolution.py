@@ -133,8 +133,8 @@ def _convolved(
             post_padding=after,
         )
 
-    if len(windows) == 3 and x.dtype == torch.float16:
-        # TF32 holds each operand exactly, and so avoids FP16_CONV3D_LOSES_A_DIGIT.
+    if len(windows) == 3 and x.dtype == torch.float16 and x.net.accumulates_fp32:
+        # TF32 holds each operand exactly, and avoids FP16_CONV3D_LOSES_A_DIGIT in twice the time.
         return product(x.widened(), weight.widened()).reshape(shape)
     return exact_convolution(product, x, weight, groups).reshape(shape)
 
