@@ -48,12 +48,12 @@ def product(net: Network, x: Tensor, dim: Dims = None, keepdim: bool = False, **
     return net.reduce(Reduction.MIN if x.dtype == torch.bool else Reduction.PROD, x, dim, keepdim)
 
 
-@converter(aten.any.default, aten.any.dim, aten.any.dims)
+@converter(aten.any.default, aten.any.dim, aten.any.dims, aten._is_any_true.default)
 def any_true(net: Network, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     return x.to(torch.bool).amax(dims, keepdim)
 
 
-@converter(aten.all.default, aten.all.dim, aten.all.dims)
+@converter(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true.default)
 def all_true(net: Network, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     return x.to(torch.bool).amin(dims, keepdim)
 

@@ -29,4 +29,5 @@ def dequantized(net: Definition, weight: torch.Tensor, dtype: torch.dtype) -> Te
     floats = dtype if dtype in HALF_DTYPES else torch.float32
     one = net.constant(1.0, floats)
     wide = net.add("dequantize", stored, one, trt_dtype(floats), shape=stored.shape, dtype=floats)
+    wide = wide.materialized()  # Else TensorRT may store the weight once for each reader.
     return (wide + 128 if is_unsigned else wide).to(dtype)
