@@ -66,12 +66,21 @@ class Listing:
 def _all_ops() -> Iterator[Entry]:
     import poros_py.converters  # noqa: F401
     from poros_py.frontends.paddle.registry import RULES
-    from poros_py.network.registry import converter_for, load_entry_points, registered
+    from poros_py.network.registry import (
+        converter_for,
+        library_ops,
+        load_entry_points,
+        registered,
+        users_converters,
+    )
 
     load_entry_points()
     for op, function in registered().items():
         kind = "converter" if converter_for(op) else "decomposition"
         yield Entry(str(op), kind, _package(function))
+    for name, (kind, function) in library_ops().items():
+        if name not in map(str, users_converters()):
+            yield Entry(name, kind, _package(function))
     for name, rule in RULES.items():
         yield Entry(name, "Paddle rule", _package(rule.function))
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from poros_py.sampling import box_spans, neighbours
+
 
 def image_of_each(boxes: Tensor, counts: Tensor) -> Tensor:
     """The image that each box belongs to, from the count for each image."""
@@ -31,9 +33,7 @@ def roi_align(
     bins = pooled_height * pooled_width
     if not len(boxes):
         return x.new_empty(0, channels, pooled_height, pooled_width)
-    boxes = boxes.to(torch.promote_types(x.dtype, torch.float32)) * spatial_scale - aligned / 2
-    extents = boxes[:, 2:] - boxes[:, :2]
-    extents = extents if aligned else extents.clamp(min=1)
+    corners, extents = box_spans(boxes, spatial_scale, aligned)
     steps = torch.stack([extents[:, 0] / pooled_width, extents[:, 1] / pooled_height], 1)
     if sampling_ratio > 0:
         grids = torch.full_like(steps, sampling_ratio, dtype=torch.int64)
@@ -47,10 +47,10 @@ def roi_align(
     box, sample = cell // bins, torch.arange(len(cell), device=x.device) - starts[cell]
     grid = grids[box]
     cells = torch.stack([cell % pooled_width, cell % bins // pooled_width], 1)
-    samples = torch.stack([sample % grid[:, 0], sample // grid[:, 0]], 1).to(boxes.dtype)
-    positions = boxes[box, :2] + steps[box] * (cells + (samples + 0.5) / grid)
-    columns, across = _taps(positions[:, 0], width)
-    rows, down = _taps(positions[:, 1], height)
+    samples = torch.stack([sample % grid[:, 0], sample // grid[:, 0]], 1).to(corners.dtype)
+    positions = corners[box] + steps[box] * (cells + (samples + 0.5) / grid)
+    columns, across = neighbours(positions[:, 0], width)
+    rows, down = neighbours(positions[:, 1], height)
     rows = rows + image_of_each(boxes, counts)[box, None] * height
     pixels = (rows[:, :, None] * width + columns[:, None]).flatten()
     weights = (down[:, :, None] * across[:, None]).flatten()
@@ -64,13 +64,3 @@ def roi_align(
 @roi_align.register_fake
 def _(x: Tensor, boxes: Tensor, counts: Tensor, height: int, width: int, *_: object) -> Tensor:
     return x.new_empty(boxes.shape[0], x.shape[1], height, width)
-
-
-def _taps(positions: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The two pixels around each position on one axis, and their weights."""
-    is_outside = (positions < -1) | (positions > size)
-    positions = positions.clamp(0, size - 1)
-    low = positions.nan_to_num(0).long()
-    share = positions - low
-    weights = torch.stack([1 - share, share], 1).masked_fill(is_outside[:, None], 0)
-    return torch.stack([low, (low + 1).clamp(max=size - 1)], 1), weights

@@ -1,6 +1,5 @@
 """Convolutions, plain, transposed and deformable."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -13,7 +12,7 @@ from poros_py.frontends.paddle.rules.layout import (
     resolve_padding,
     symmetric,
 )
-from poros_py.frontends.paddle.rules.resize import sample_at
+from poros_py.sampling import deformable_convolution
 
 
 @paddle_rule("conv2d", "conv3d", "depthwise_conv2d")
@@ -115,20 +114,5 @@ def deformable_conv(
     deformable_groups: int,
     groups: int,
 ) -> Tensor:
-    batch, channels, height, width = x.shape
-    kernel, out = weight.shape[2:], offset.shape[2:]
-    taps, images = kernel[0] * kernel[1], batch * deformable_groups
-
-    def undeformed(axis: int) -> Tensor:
-        tap = torch.arange(kernel[axis], device=x.device)[:, None] * dilations[axis]
-        return tap + torch.arange(out[axis], device=x.device) * strides[axis] - paddings[axis]
-
-    offset = offset.reshape(images, *kernel, 2, *out)
-    rows = offset[:, :, :, 0] + undeformed(0)[:, None, :, None]
-    columns = offset[:, :, :, 1] + undeformed(1)[:, None]
-    planes = x.reshape(images, channels // deformable_groups, height, width)
-    sampled = sample_at(planes, rows.flatten(1, 3), columns.flatten(1, 3), "zeros")
-    if mask is not None:
-        sampled = sampled * mask.reshape(images, 1, taps * out[0], out[1])
-    patches = sampled.reshape(batch, channels * taps, *out)
-    return F.conv2d(patches, weight.flatten(1)[:, :, None, None], groups=groups)
+    settings = (strides, paddings, dilations, groups, deformable_groups)
+    return deformable_convolution(x, offset, weight, mask, *settings)

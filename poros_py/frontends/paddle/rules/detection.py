@@ -5,13 +5,12 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from poros_py import sampling
 from poros_py.frontends.paddle import custom_ops
 from poros_py.frontends.paddle.custom_ops.roi_align import image_of_each
 from poros_py.frontends.paddle.registry import paddle_rule
 from poros_py.frontends.paddle.rules.nms import required_counts
-from poros_py.frontends.paddle.rules.resize import sample_at
 from poros_py.frontends.stand_ins import depends_on_data
 
 
@@ -162,22 +161,6 @@ def roi_align(
         settings = (pooled_height, pooled_width, spatial_scale, sampling_ratio, aligned)
         pooled: Tensor = custom_ops.roi_align.roi_align(x, boxes, counts, *settings)
         return pooled
-    boxes = boxes * spatial_scale - (0.5 if aligned else 0)
-
-    def positions(axis: int, bins: int) -> Tensor:
-        start, extent = boxes[:, axis, None], (boxes[:, axis + 2] - boxes[:, axis])[:, None]
-        samples = bins * sampling_ratio
-        steps = (torch.arange(samples, dtype=x.dtype, device=x.device) + 0.5) / samples
-        return start + steps * (extent if aligned else extent.clamp(min=1))
-
-    rows, columns = torch.broadcast_tensors(
-        positions(1, pooled_height)[:, :, None], positions(0, pooled_width)[:, None]
-    )
-    # Every box is sampled in every image, so that no shape depends on the counts.
-    everywhere = (p.flatten(1).expand(x.shape[0], -1, -1) for p in (rows, columns))
-    sampled = sample_at(x, next(everywhere), next(everywhere), "border")
-    box = torch.arange(boxes.shape[0], device=x.device)
-    image = image_of_each(boxes, counts)
-    own = sampled.transpose(1, 2)[image, box].unflatten(2, rows.shape[1:])
-    is_outside = (rows < -1) | (rows > x.shape[2]) | (columns < -1) | (columns > x.shape[3])
-    return F.avg_pool2d(own.masked_fill(is_outside[:, None], 0), sampling_ratio)
+    starts, extents = sampling.box_spans(boxes, spatial_scale, aligned)
+    image, bins = image_of_each(boxes, counts), (pooled_height, pooled_width)
+    return sampling.roi_align(x, image, starts, extents, bins, sampling_ratio)

@@ -133,9 +133,3 @@ def grid_sample(
     x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: bool
 ) -> Tensor:
     return F.grid_sample(x, grid, mode, padding_mode, align_corners)
-
-
-def sample_at(x: Tensor, rows: Tensor, columns: Tensor, padding_mode: str) -> Tensor:
-    """Samples images bilinearly at positions given in pixels."""
-    grid = torch.stack([(2 * columns + 1) / x.shape[3], (2 * rows + 1) / x.shape[2]], -1) - 1
-    return F.grid_sample(x, grid, "bilinear", padding_mode, align_corners=False)
