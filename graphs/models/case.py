@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import poros_py as poros
+from poros_py.graph.torch_private import true_float32
 
 Arguments = tuple[Any, ...] | dict[str, Any]
 
@@ -47,7 +48,7 @@ class Case:
 def call(model: Callable[..., Any], arguments: Arguments) -> Any:
     """The model's result, on a copy of the arguments, since some models write to theirs."""
     arguments = pytree.tree_map_only(torch.Tensor, torch.clone, arguments)
-    with torch.no_grad():
+    with torch.no_grad(), true_float32():
         return model(**arguments) if isinstance(arguments, dict) else model(*arguments)
 
 

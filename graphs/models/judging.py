@@ -2,15 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import poros_py as poros
-from graphs.models.case import JUDGED, Case, call
+from graphs.models.case import JUDGED, MAX, MIN, OPT, Case, call
 from graphs.models.catalogue import NotConstructed, construct
 from graphs.models.comparing import difference
 from graphs.models.results import Outcome, Stage, Verdict
-from poros_py.graph.torch_private import true_float32
 
 
 def cpu_seconds() -> float:
@@ -25,8 +24,7 @@ def progress_of(name: str, executor: str) -> Iterator[Stage | Outcome]:
         case = construct(name)
     except NotConstructed as error:
         yield Outcome(name, Verdict.NOT_CONSTRUCTED, [str(error)])
-        return
-    with true_float32():
+    else:
         yield from judge(name, case, executor)
 
 
@@ -37,10 +35,13 @@ def judge(name: str, case: Case, executor: str) -> Iterator[Stage | Outcome]:
     # Eager goes first, so that a model which the compiler has changed is no oracle.
     calls = [(arguments, call(case.model, arguments)) for arguments in map(case.at, JUDGED)]
     outcome, began = Outcome(name, Verdict.REFUSED, note=case.note), cpu_seconds()
-    for stage, attempt in ((Stage.COMPILE, _compiled), (Stage.OPTIMIZE, _optimized)):
+    for stage, attempt, grade in (
+        (Stage.COMPILE, _compiled, _grade_compiled),
+        (Stage.OPTIMIZE, _optimized, _grade_optimized),
+    ):
         yield stage
         try:
-            fast, grade = attempt(case, executor)
+            fast = attempt(case, executor)
             differences = [difference(call(fast, given), expected) for given, expected in calls]
         except poros.PorosError as error:
             if stage is Stage.COMPILE:
@@ -49,34 +50,51 @@ def judge(name: str, case: Case, executor: str) -> Iterator[Stage | Outcome]:
                 outcome.reasons = [_line(error)]
             yield outcome
             continue
-        outcome.verdict, outcome.reasons = grade()
+        grade(outcome, fast, case)
         if wrong := next(filter(None, differences), ""):
             outcome.verdict, outcome.reasons = Verdict.WRONG, [f"in {stage}, {wrong}"]
         yield outcome
         return
 
 
-Grade = Callable[[], tuple[Verdict, list[str]]]
-"""The verdict on a model whose results were right, with its reasons."""
-
-
-def _compiled(case: Case, executor: str) -> tuple[Any, Grade]:
+def _compiled(case: Case, executor: str) -> Any:
     inputs = case.inputs()
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, None)
-    fast = poros.compile(case.model, args, kwargs=kwargs, executor=executor, cache=False)
-
-    def grade() -> tuple[Verdict, list[str]]:
-        reasons = list(dict.fromkeys(f"{x.op}: {x.reason}" for x in fast.report.fallbacks))
-        if not fast.report.engines:
-            return Verdict.NO_ENGINE, reasons
-        return Verdict.FALLS_BACK if reasons else Verdict.COMPILES, reasons
-
-    return fast, grade
+    return poros.compile(case.model, args, kwargs=kwargs, executor=executor, cache=False)
 
 
-def _optimized(case: Case, executor: str) -> tuple[Any, Grade]:
-    raise poros.PorosError("poros.optimize was not tried")
+def _grade_compiled(outcome: Outcome, fast: Any, case: Case) -> None:
+    fallbacks = fast.report.fallbacks
+    outcome.verdict = Verdict.FALLS_BACK if fallbacks else Verdict.COMPILES
+    if not fast.report.engines:
+        outcome.verdict = Verdict.NO_ENGINE
+    outcome.reasons = list(dict.fromkeys(f"{each.op}: {each.reason}" for each in fallbacks))
+    outcome.sources = list(dict.fromkeys(each.source for each in fallbacks))
 
 
-def _line(error: Exception) -> str:
+def _optimized(case: Case, executor: str) -> Any:
+    shown = [case.at(size) for size in (OPT, MIN, MAX)]
+
+    def run(model: Any) -> list[Any]:
+        return [call(model, arguments) for arguments in shown]
+
+    return poros.optimize(case.model, run, executor=executor, cache=False)
+
+
+def _grade_optimized(outcome: Outcome, fast: Any, case: Case) -> None:
+    """Only the parts that served the judged calls count."""
+    report = fast.poros.report
+    used = {part.module for part in report.parts if part.calls and part.report.engines}
+    weights = {x for name in used for x in case.model.get_submodule(name).parameters()}
+    outcome.verdict = Verdict.OPTIMIZES if used else Verdict.NO_ENGINE
+    outcome.share = _size(weights) / max(_size(case.model.parameters()), 1)
+    left = (*report.misses, *report.in_pytorch)
+    outcome.reasons = list(dict.fromkeys(_line(each.reason) for each in left))
+
+
+def _size(weights: Iterable[Any]) -> int:
+    return sum(each.numel() for each in weights)
+
+
+def _line(error: Exception | str) -> str:
     return " ".join(str(error).split())

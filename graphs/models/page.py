@@ -13,7 +13,7 @@ _MEANINGS = {
     Verdict.COMPILES: "Right through `poros.compile`, with every op in engines",
     Verdict.FALLS_BACK: "Right through `poros.compile`, with some ops in PyTorch",
     Verdict.OPTIMIZES: "`poros.compile` refuses it. Right through `poros.optimize`, with engines "
-    "that served the judged calls",
+    "that served the judged calls. Brackets give the share of its parameters in their parts",
     Verdict.NO_ENGINE: "Right, but no engine ran",
     Verdict.REFUSED: "A `PorosError` from both",
     Verdict.TIMES_OUT: "It passed the time limit",
@@ -110,7 +110,8 @@ def _by_cause(outcomes: list[Outcome]) -> str:
     models = defaultdict(list)
     for outcome in outcomes:
         for cause in causes(outcome):
-            models[cause].append(f"`{_marked(outcome)}`")
+            share = f" ({outcome.share:.0%})" * (outcome.verdict is Verdict.OPTIMIZES)
+            models[cause].append(f"`{_marked(outcome)}`{share}")
     commonest = sorted(models.items(), key=lambda item: (-len(item[1]), item[0]))
     return _table(("Reason", "Models"), *((_text(x), ", ".join(y)) for x, y in commonest))
 

@@ -36,6 +36,11 @@ class Outcome:
     verdict: Verdict
     reasons: list[str] = field(default_factory=list)
     note: str = ""
+    """What a user would give the model that the sweep did not."""
+    sources: list[str] = field(default_factory=list)
+    """The lines of the ops that fall back."""
+    share: float = 0.0
+    """Of the parameters, those in the parts that `optimize` compiled."""
     refusal: str = ""
     """Why `compile` refused the model, if it did."""
     refusal_seconds: float = 0.0

@@ -1,12 +1,13 @@
 """Cuts the default configuration of a `transformers` architecture down, by its fields' names."""
 
 import contextlib
+import copy
 import re
 from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from graphs.models.transformers_special import SETTINGS
+from graphs.models.transformers_special import AFTERWARDS, GIVEN
 
 VOCABULARY = 128
 WORDS = range(10, 100)
@@ -59,10 +60,9 @@ _TOKEN = re.compile(r"\w+_token_(id|index)")
 
 
 def small_config(name: str, cut: Cut) -> PreTrainedConfig:
-    given, later = SETTINGS.get(name, ({}, {}))
-    config = AutoConfig.for_model(name, **given)
+    config = AutoConfig.for_model(name, **copy.deepcopy(GIVEN.get(name, {})))
     _shrink(config, cut, {})
-    for path, value in later.items():
+    for path, value in AFTERWARDS.get(name, {}).items():
         *parents, field = path.split(".")
         target = config
         for parent in parents:

@@ -42,6 +42,12 @@ def test_a_fallback_names_its_op(opaque):
     assert "opaque" in outcome.reasons[0]
 
 
+def test_a_model_that_compile_refuses_goes_through_optimize():
+    outcome = judged(Then(lambda x: torch.from_numpy(x.cpu().numpy() + 1)))
+    assert (outcome.verdict, outcome.share) == (Verdict.OPTIMIZES, 1.0)
+    assert "cannot be captured" in outcome.refusal
+
+
 def test_a_result_that_is_wrong_only_where_verification_does_not_look(monkeypatch):
     real = poros.CompiledModel.__call__
     tried = {size.length for size in (MIN, OPT, MAX)}
