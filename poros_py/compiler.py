@@ -17,9 +17,10 @@ from poros_py.capture.captured_model import CapturedModel
 from poros_py.capture.capturing import capture_model
 from poros_py.errors import BuildError, PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
+from poros_py.graph.variant import Variant
 from poros_py.lowering import lower
 from poros_py.lowering.legalizer import ASKED_FOR
-from poros_py.lowering.profiles import with_profiles
+from poros_py.lowering.profiles import with_profiles, with_rounded_counts
 from poros_py.network.registry import load_entry_points
 from poros_py.options import Options
 from poros_py.overrides import Overrides
@@ -118,11 +119,7 @@ class Compilation:
                 outcomes[index] = self._load(index, program, plans)
                 continue
             try:
-                with self._lowering():
-                    variant = self.captured.variants[index]
-                    programs[index] = with_profiles(
-                        lower(variant, self.options, overrides), variant
-                    )
+                programs[index] = self._lowered(self.captured.variants[index], overrides)
             except Failure as failure:
                 outcomes[index] = [failure]
         with timed(self.seconds, "build"):
@@ -132,6 +129,11 @@ class Compilation:
             plans = [each for each in results if isinstance(each, Plan)]
             outcomes[index] = failures or self._load(index, programs.pop(index), plans)
         return outcomes
+
+    def _lowered(self, variant: Variant, overrides: Overrides) -> Program:
+        with self._lowering():
+            program = with_profiles(lower(variant, self.options, overrides), variant)
+            return with_rounded_counts(program, variant) if self.options.ladder else program
 
     @contextlib.contextmanager
     def _lowering(self) -> Iterator[None]:

@@ -103,6 +103,8 @@ class EngineSpec(NamedTuple):
     """Each gets specialized kernels within the range's profile."""
     batch: sympy.Symbol | None = None
     """The size whose rows it is proved to treat independently."""
+    most: int = 0
+    """The largest batch, where that depends on data. Its rungs are then the powers of two."""
     uses_range: bool = True
     """Whether any call can miss the pinned profiles."""
 
@@ -115,8 +117,10 @@ class EngineSpec(NamedTuple):
         return tuple(each.shape_at(sizes) for each in self.inputs.values())
 
     def rung_for(self, sizes: Sizes) -> Sizes | None:
-        """The pinned sizes that serve a call: its own, or those with a batch up to twice its."""
+        """The rung that serves a call: its own sizes, or those with a batch up to twice its."""
         batch, best = self.batch, None
+        if self.most:
+            return {**sizes, batch: min(1 << (sizes[batch] - 1).bit_length(), self.most)}
         for rung in self.pinned:
             if all(size == sizes[symbol] for symbol, size in rung.items() if symbol != batch):
                 if batch is None:

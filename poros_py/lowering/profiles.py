@@ -3,19 +3,21 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import sympy
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from poros_py.graph.bounded import run_bounded
 from poros_py.graph.guards import all_hold
+from poros_py.graph.metadata import block_of, ranges_of
 from poros_py.graph.symbols import Range, Sizes, corner
 from poros_py.graph.types import type_of
 from poros_py.graph.variant import Variant
 from poros_py.lowering.independence import first_to_mix
 from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS, op_name
-from poros_py.program import EngineSpec, Program, Step, explained
+from poros_py.program import Block, EngineSpec, Program, Step, explained
 
 MAX_RUNGS = 8
 _MAX_ENUMERATED = 4096
@@ -41,7 +43,8 @@ class _Ladder(NamedTuple):
 def with_profiles(program: Program, variant: Variant) -> Program:
     """The program with pinned profiles in each engine that can gain from them."""
     wanted = program.overrides.profiles
-    parts = list(_parts(program, variant)) if wanted else []
+    # Not those of inner blocks: verification cannot send a call into one at a chosen shape.
+    parts = list(_parts(program.engines, program.block, program.graph)) if wanted else []
     ladder = _ladder(parts, variant) if wanted.ladder else _Ladder()
     engines, networks = [*program.engines], [*program.networks]
     for part in parts:
@@ -60,6 +63,30 @@ def with_profiles(program: Program, variant: Variant) -> Program:
         rungs=ladder.rungs,
         why_no_ladder=ladder.why_not,
     )
+
+
+def with_rounded_counts(program: Program, variant: Variant) -> Program:
+    """The program with a count that depends on data, as of boxes, padded to a power of two.
+
+    Each new shape would stall an engine that has convolutions, and get no CUDA graph.
+    """
+    engines = [*program.engines]
+
+    def visit(block: Block, graph: Graph) -> None:
+        nodes = {node.name: node for node in graph.nodes}
+        for step in (each for each in block.steps if each.op is run_bounded):
+            inner = nodes[step.results[0]].all_input_nodes[0]
+            inner_graph, ranges = block_of(inner), ranges_of(inner)
+            assert inner_graph is not None and ranges is not None
+            for part in _parts(engines, step.args[0], inner_graph):
+                for count in sorted(part.symbols - variant.ranges.keys(), key=str):
+                    if not first_to_mix(part.nodes, part.outputs, count):
+                        spec = engines[part.engine]
+                        engines[part.engine] = spec._replace(batch=count, most=ranges[count].max)
+            visit(step.args[0], inner_graph)
+
+    visit(program.block, program.graph)
+    return dataclasses.replace(program, engines=engines)
 
 
 def served(variant: Variant, candidates: Iterable[Sizes]) -> tuple[Sizes, ...]:
@@ -122,19 +149,14 @@ def _rungs(limits: Range) -> list[int]:
     return sorted(near[:MAX_RUNGS])
 
 
-def _parts(program: Program, variant: Variant) -> Iterator[_Part]:
-    """Those of the main block: verification cannot send a call into a branch at a chosen shape."""
-    nodes = {node.name: node for node in program.graph.nodes}
-    for step in program.block.steps:
-        if type(step.op) is int and _can_gain(spec := program.engines[step.op], variant):
+def _parts(engines: Sequence[EngineSpec], block: Block, graph: Graph) -> Iterator[_Part]:
+    """The block's own engines that have a matmul and dynamic shapes, and are not apt to stall."""
+    nodes = {node.name: node for node in graph.nodes}
+    for step in block.steps:
+        if type(step.op) is int and (spec := engines[step.op]).is_dynamic and not spec.chain_cuts:
             inside = _between(step, nodes)
             if any(op_name(node) in MATMULS_AND_CONVOLUTIONS for node in inside):
                 yield _Part(step.op, spec.symbols, inside, [nodes[name] for name in step.results])
-
-
-def _can_gain(spec: EngineSpec, variant: Variant) -> bool:
-    """Whether its shapes vary with the inputs' sizes alone, and its builds are not apt to stall."""
-    return spec.is_dynamic and not spec.chain_cuts and spec.symbols <= variant.ranges.keys()
 
 
 def _between(step: Step, nodes: dict[str, Node]) -> list[Node]:

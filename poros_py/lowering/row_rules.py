@@ -87,7 +87,7 @@ def _reducing(use: Use) -> int | None:
 
 @_for("stack")
 def _stack(use: Use) -> int | None:
-    return use.axis + (use.arguments["dim"] % use.result_rank <= use.axis)
+    return use.axis + int(use.arguments["dim"] % use.result_rank <= use.axis)
 
 
 @_for("permute")
@@ -97,7 +97,9 @@ def _permute(use: Use) -> int | None:
 
 @_for("transpose t mT")
 def _transpose(use: Use) -> int | None:
-    first, second = (use.arguments.get(x, n) % use.rank for x, n in (("dim0", -2), ("dim1", -1)))
+    first, second = (
+        int(use.arguments.get(x, n)) % use.rank for x, n in (("dim0", -2), ("dim1", -1))
+    )
     return {first: second, second: first}.get(use.axis, use.axis)
 
 

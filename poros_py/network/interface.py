@@ -27,6 +27,7 @@ class ShapeTensors(Protocol[T_co]):
 class Layers(Protocol[T]):
     ranges: dict[sympy.Symbol, Range]
     exact_float32: bool
+    accumulates_fp32: bool
     results: list[T | None]
 
     @property

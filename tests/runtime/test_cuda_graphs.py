@@ -71,13 +71,13 @@ def test_past_the_budget_a_frequent_shape_takes_the_place_of_a_rare_one(
 ):
     monkeypatch.setenv("POROS_GRAPH_MB", "9")
     monkeypatch.setattr(
-        execution_pool, "BYTES_PER_LAYER", 10**6 // dynamic.report.engines[0].layers
+        execution_pool, "BYTES_PER_LAYER", 1_100_000 // dynamic.report.engines[0].layers
     )
     compiled = copy.deepcopy(dynamic)
     inputs = [rows(count) for _ in range(5) for count in range(12, 0, -1)] + [rows(64)] * 20
     inputs += [rows(count) for count in range(1, 13)]
     assert_matches(list(map(compiled, inputs)), list(map(model, inputs)))
-    assert len(recorded(compiled)) in (8, 9)
+    assert len(recorded(compiled)) == 8
     assert {3, 64} <= set(recorded(compiled))
 
 

@@ -72,6 +72,20 @@ def test_rows_that_mix_are_never_padded_and_the_report_says_why(model):
     assert_right(compiled, centred, [(count, 8) for count in range(1, 9)])
 
 
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_count_that_depends_on_data_is_padded_to_a_power_of_two(model, mixes, monkeypatch):
+    def heads(x):
+        return model(x[x[:, 0] > 0]).softmax(0 if mixes else 1)
+
+    compiled = poros.compile(heads, (torch.randn(12, 8),))
+    seen, pad = [], engine._padded
+    monkeypatch.setattr(engine, "_padded", lambda x, shape: seen.append(shape[0]) or pad(x, shape))
+    for count in (0, 3, 4, 5, 9):
+        x = torch.rand(12, 8) * torch.where(torch.arange(12) < count, 1, -1)[:, None]
+        assert_matches(compiled(x), heads(x))
+    assert seen == ([] if mixes else [4, 8, 12])
+
+
 def test_users_name_shapes_and_turn_the_ladder_off(model):
     compiled = poros.compile(model, (TEXT,), shapes=[(3, 9, 8), [(1, 40, 8)]], ladder=False)
     assert pinned(compiled) == [(1, 40), (2, 6), (3, 9)]
