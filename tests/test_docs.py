@@ -1,6 +1,7 @@
 """Every Python example and `poros` command in the docs runs, and so does each test among them."""
 
 import json
+import logging
 import re
 import runpy
 import shlex
@@ -19,7 +20,7 @@ from poros_py.cli import app
 from poros_py.testing.paddle import PaddleCase, record
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 USERS_FILES = {
     "model.py": "import torch\ndef make():\n    return torch.nn.Conv2d(3, 8, 16, 16)",
     "port.py": "import torch\nmake = torch.nn.ReLU",
@@ -36,6 +37,7 @@ def is_a_suite(example):
 
 
 SCRIPTS = {path.stem: [x for x in blocks("python", path) if not is_a_suite(x)] for path in PAGES}
+del SCRIPTS["scaling"]  # It needs a server, which test_serve.py starts.
 COMMANDS = [x for path in PAGES for block in blocks("sh", path) for x in block.splitlines()]
 
 
@@ -51,17 +53,25 @@ def _in_a_users_folder(tmp_path, monkeypatch):
         Path(name).write_text(code)
     if "poros" not in torch.compiler.list_backends():  # The package is not installed.
         torch._dynamo.register_backend(backend, "poros")
+    level = (log := logging.getLogger("poros_py")).level
+    yield
+    log.setLevel(level)
+
+
+def with_marks(name):
+    downloads = any("pretrained" in example for example in SCRIPTS[name])
+    return pytest.param(name, marks=[pytest.mark.slow, pytest.mark.downloads] * downloads)
 
 
 @pytest.mark.usefixtures("_in_a_users_folder")
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if SCRIPTS[name]])
+@pytest.mark.parametrize("name", [with_marks(name) for name in SCRIPTS if SCRIPTS[name]])
 def test_scripts(name):
     """A page's later examples may go on from its earlier ones."""
     names = {}
     for example in SCRIPTS[name]:
         Path("example.py").write_text(example, encoding="utf-8")
         names = runpy.run_path("example.py", names)
-    assert "poros" in names or "simulation" in names
+    assert names.keys() & {"poros", "simulation", "logging"}
 
 
 @pytest.mark.usefixtures("_in_a_users_folder")
@@ -86,7 +96,9 @@ def test_the_pages_have_examples_in_the_form_that_these_tests_find():
 def test_suites(pytester):
     suites = {path.stem: "\n".join(filter(is_a_suite, blocks("python", path))) for path in PAGES}
     pytester.makepyfile(**{f"test_{name}": code for name, code in suites.items() if code})
-    pytester.runpytest_subprocess().assert_outcomes(passed=6)
+    pytester.runpytest_subprocess().assert_outcomes(
+        passed="".join(suites.values()).count("def test_") + 1
+    )  # One has two cases.
 
 
 def test_the_speed_page_shows_the_benchmarks_results():
