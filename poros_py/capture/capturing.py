@@ -1,6 +1,5 @@
 """From a model and its inputs to a captured model."""
 
-import torch
 from torch.fx import Graph
 
 from poros_py.capture.captured_model import CapturedModel
@@ -21,7 +20,7 @@ def capture_model(given: CompileInputs, options: Options) -> CapturedModel:
     try:
         found = capture(tracer, given.signature.ranges)
     except PorosError as error:
-        if isinstance(given.source.reference, torch.nn.Module) and given.source.inputs is None:
+        if given.source.framework == "PyTorch" and given.source.inputs is None:
             error.args = (
                 f"{error}; or let poros.optimize(model, run) compile the parts that it can",
             )

@@ -1,35 +1,20 @@
 """Makes a trace give what an eager call gives, where the code asks whether it is being traced."""
 
-import contextlib
 import copy
-import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
 import torch
 
-from poros_py.capture.reachable import Reachable
+from poros_py.capture import packed
+from poros_py.capture.replacing import Replacements, replacing
 from poros_py.graph import origin
-from poros_py.graph.switches import Setting, Switch
-from poros_py.graph.torch_private import CAUSAL_MASK_DETECTOR, is_recording
+from poros_py.graph.torch_private import CAUSAL_MASK_DETECTOR, MODULE_CONVERTER, for_real
 
 _QUESTIONS = ("is_compiling", "is_exporting")
-
-
-def _replacing(owner: Any, name: str, replacement: Callable[..., Any]) -> Setting:
-    """A setting under which traces call `replacement`, with the original function first."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def either(*args: Any, **kwargs: Any) -> Any:
-        if is_recording():
-            return replacement(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    return Setting(lambda: getattr(owner, name), functools.partial(setattr, owner, name), either)
 
 
 def _encode(
@@ -75,9 +60,20 @@ def _is_causal(_: Any, mask: Any, is_causal: bool | None = None, size: Any = Non
     return is_causal is True
 
 
-transformers_as_in_eager = Switch(
-    _replacing(torch.nn.TransformerEncoder, "forward", _encode),
-    _replacing(*CAUSAL_MASK_DETECTOR, _is_causal),
+def _apply(apply: Callable[..., Any], module: Any, convert: Any, *args: Any, **kwargs: Any) -> Any:
+    """`module.to(...)` and its like, which do nothing if the weights are that way already."""
+    kinds = {(each.dtype, each.device) for each in (*module.parameters(), *module.buffers())}
+    with for_real():
+        probes = [torch.empty(0, dtype=dtype, device=device) for dtype, device in kinds]
+        is_idle = all(convert(probe) is probe for probe in probes)
+    return module if is_idle else apply(module, convert, *args, **kwargs)
+
+
+modules_as_in_eager = Replacements(
+    replacing(torch.nn.TransformerEncoder, "forward", _encode),
+    replacing(*CAUSAL_MASK_DETECTOR, _is_causal),
+    replacing(*MODULE_CONVERTER, _apply),
+    *packed.REPLACEMENTS,
 ).held
 
 
@@ -88,21 +84,10 @@ def _answer(original: Callable[[], bool]) -> bool:
     return not origin.is_own_file(caller.f_code.co_filename) and original()
 
 
-_ANSWERS = {name: _replacing(torch.compiler, name, _answer) for name in _QUESTIONS}
-_not_compiling = Switch(*_ANSWERS.values()).held
-
-
-@contextlib.contextmanager
-def answering_as_in_eager(reachable: Reachable) -> Iterator[None]:
-    """Tells the user's own code that it is not being compiled. Installed packages get the truth.
-
-    Variables that hold the functions themselves are left for the caller to restore.
-    """
-    for answer in _ANSWERS.values():
-        for variable in reachable.holders_of_methods(answer.value.__wrapped__):
-            variable.set(answer.value)
-    with _not_compiling():
-        yield
+answering_as_in_eager = Replacements(
+    *(replacing(torch.compiler, name, _answer) for name in _QUESTIONS)
+).held
+"""Tells the user's own code that it is not being compiled. Installed packages get the truth."""
 
 
 def function_that_asks(reachable: Iterable[CodeType]) -> str | None:

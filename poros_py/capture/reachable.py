@@ -22,6 +22,7 @@ import torch
 
 from poros_py.capture import variables
 from poros_py.capture.variables import Holder, Variable
+from poros_py.frontends.torchscript.state import Attribute
 from poros_py.graph import origin
 from poros_py.graph.torch_private import MODULE_MEMBERS
 
@@ -106,6 +107,8 @@ class Reachable:
 
     def line_that_changes(self, variable: Variable) -> str:
         """The first line that assigns to the variable's name, or else that uses it."""
+        if type(variable.key) is Attribute:
+            return variable.key.location
         return self.line_with(variable.name)
 
     def is_named(self, name: str) -> bool:

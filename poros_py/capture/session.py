@@ -8,7 +8,9 @@ from typing import Any
 import sympy
 import torch
 
+from poros_py.capture.fixed_sizes import FixedSize, fixed_size
 from poros_py.capture.frozen import Freezer, Frozen
+from poros_py.capture.packed import with_pytorchs_sequences
 from poros_py.capture.reachable import Reachable
 from poros_py.capture.recurrent import SymbolicLengths
 from poros_py.capture.size_keys import hashing_sizes, holds_a_size, refuse_other_lookups
@@ -79,6 +81,8 @@ class Session:
         self.rename: dict[sympy.Symbol, sympy.Symbol] = {}
         self.recorder: GuardRecorder | None = None
         self.env: Any = None
+        self.stops_at_fixed_size = False
+        self.fixed: FixedSize | None = None
         self.constant_writes = ConstantWrites()
         self.reads: dict[Variable, str] = {}
         """The line at which each spied variable was used."""
@@ -125,7 +129,9 @@ class Session:
             watcher.errors.clear()
             with for_real():
                 before.restore()
-        results = watcher.substituted(self._flattened(arguments.outcome(result)))
+        results = watcher.substituted(
+            self._flattened(arguments.outcome(with_pytorchs_sequences(result)))
+        )
         pairs = zip(keys_of(self.phase), held, strict=True)
         self.used = {variable for (variable, _), tensor in pairs if id(tensor) in watcher.used}
         return (*results, *kept)
@@ -208,7 +214,17 @@ class Session:
                     low, _, high = self._signature.ranges[ours]
                     declare_symbol(self.env, theirs, max(low, 1), self.sizes[ours], high)
                     self.rename[theirs] = ours
-                    self.recorder = self.recorder or GuardRecorder(self.env)
+                    self.recorder = self.recorder or GuardRecorder(self.env, self._note_fixed_size)
+
+    def _note_fixed_size(self) -> None:
+        """Ends the trace at a loop over a dynamic size, which may take minutes to unroll."""
+        if self.stops_at_fixed_size and self.recorder and self.fixed is None:
+            ranges = self._signature.ranges
+            guards = self.recorder.guards(self.rename, ranges)
+            certain = [each for each in guards[:-1] if not each.inside_op]
+            self.fixed = fixed_size([*certain, *guards[-1:]], ranges)
+            if self.fixed:
+                raise RuntimeError(f"the trace needs {self.fixed.guard}")
 
 
 def _is_pytorchs_own(variable: Variable) -> bool:

@@ -14,6 +14,8 @@ from torch.fx import Graph, Node
 
 from poros_py.capture import eager_paths
 from poros_py.capture.carrying import Carrier
+from poros_py.capture.conversions import converts, symbolic_conversions
+from poros_py.capture.fixed_sizes import fixed_size
 from poros_py.capture.functional import made_functional
 from poros_py.capture.numbering import Numbering
 from poros_py.capture.phases import Explorer, SpyRead
@@ -69,6 +71,9 @@ class Tracer:
         self._carrier = Carrier(self._variables, self._explorer, self._weights.names)
         self._asks = eager_paths.function_that_asks(self._variables.reachable.code)
         self._sizes: list[Sizes] = []
+        self._converts_symbolically = False
+        self.stops_at_fixed_size = True
+        """Whether a trace raises `FixedSize` where it finds one."""
         self.revision = 0
         """Goes up whenever a new size may have changed the state that earlier graphs need."""
 
@@ -105,9 +110,14 @@ class Tracer:
         name, variables = self._source.name, self._variables
         for _ in range(_MAX_ATTEMPTS):
             session = Session(name, self._signature, variables, sizes, phase, spied, reorder)
+            session.stops_at_fixed_size = self.stops_at_fixed_size
             try:
                 trace = self._run(session)
             except PorosError as error:
+                if not session.reads and self._starts_converting_symbolically(error, session):
+                    continue
+                if session.fixed:
+                    raise session.fixed from None
                 if session.reads or (spied - set(variables.reachable.iterators)):
                     unknown = dict.fromkeys(spied, origin.UNKNOWN)
                     raise SpyRead(session.reads or unknown) from None
@@ -120,9 +130,22 @@ class Tracer:
                     variables.written[key] = tensor
             if session.reads:
                 raise SpyRead(session.reads)
+            if session.fixed:
+                raise session.fixed
             if trace is not None:
                 return trace
         raise PorosError(f"{name} writes to a new constant in each trace; write to a clone of it")
+
+    def _starts_converting_symbolically(self, error: PorosError, session: Session) -> bool:
+        """Whether to try again, as the trace may have stopped at `int`, `float` or `len`."""
+        cause = error.__cause__
+        cause = cause.__cause__ if isinstance(cause, _Failure) else cause
+        if self._converts_symbolically or not (session.fixed or _needs_values(cause)):
+            return False
+        frames = traceback.walk_tb(cause.__traceback__ if cause else None)
+        codes = [x.f_code for x, _ in frames if origin.is_users_file(x.f_code.co_filename)]
+        self._converts_symbolically = any(map(converts, codes[-1:]))
+        return self._converts_symbolically
 
     def _stop_answering_as_in_eager(self, error: PorosError) -> None:
         """Raises the error, unless the model has a path for tracing that is yet to be tried."""
@@ -181,6 +204,8 @@ class Tracer:
             for condition, guard in checks.items()
             if known.isdisjoint((condition, condition.reversed))
         )
+        if self.stops_at_fixed_size:
+            session.fixed = session.fixed or fixed_size(needed, ranges)
         in_place: set[Any] = set(map(storage_id, written))
         inputs = graph.find_nodes(op="placeholder")[len(self._signature.inputs) :]
         for key, node in zip(keys_of(session.phase), inputs, strict=True):
@@ -214,8 +239,12 @@ class Tracer:
         )
         dynamic_shapes = {"tensors": varying} if any(varying) else None
         root = _Root(self._source.traceable, session.call_model, self._variables.written)
-        answers = eager_paths.answering_as_in_eager(self._variables.reachable)
-        with eager_paths.transformers_as_in_eager(), answers if self._asks else nullcontext():
+        reachable = self._variables.reachable
+        with (
+            eager_paths.modules_as_in_eager(reachable),
+            eager_paths.answering_as_in_eager(reachable) if self._asks else nullcontext(),
+            symbolic_conversions(reachable) if self._converts_symbolically else nullcontext(),
+        ):
             return torch.export.export(root, examples, dynamic_shapes=dynamic_shapes, strict=False)
 
     def _refusal(self, error: Exception, session: Session) -> PorosError:
@@ -233,8 +262,8 @@ class Tracer:
             for name, each in self._signature.inputs.items()
         )
         kept = ", ".join(map(str, list(session.phase)[:3]))
-        if "DataDependent" in type(error).__name__:
-            fix = "write what depends on a tensor's values with torch.cond, or script the model"
+        if _needs_values(error):
+            fix = "write what depends on a tensor's values with torch.where or torch.cond"
         elif "view input mutations" in str(error):
             fix = "it keeps another view of a tensor that it writes to, so take the view in forward"
         else:
@@ -244,6 +273,10 @@ class Tracer:
             f"{f', with {kept} as state' if kept else ''}: "
             f"{type(error).__name__}: {first_line(error)[:300]}{where}; {fix}"
         )
+
+
+def _needs_values(error: BaseException | None) -> bool:
+    return "DataDependent" in type(error).__name__
 
 
 class _Failure(Exception):

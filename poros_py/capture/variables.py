@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from poros_py.frontends.torchscript.state import Attribute
 from poros_py.graph.torch_private import pytree
 
 MISSING: Any = object()
@@ -114,7 +115,7 @@ class Items(Attributes):
     """A dict."""
 
     def path_of(self, key: Any) -> str:
-        return f"{self.path}[{key!r}]"
+        return f"its attribute {key.name}" if type(key) is Attribute else f"{self.path}[{key!r}]"
 
 
 class Globals(Attributes):

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch.fx.node import map_aggregate
 
+from poros_py.capture.fixed_sizes import MAX_VARIANTS, FixedSize
 from poros_py.capture.merging import merged
 from poros_py.capture.phases import StateError
 from poros_py.capture.tracing import Tracer
@@ -21,8 +22,9 @@ from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import TensorType, all_nodes, type_of
 from poros_py.graph.variant import Variant
 
-MAX_VARIANTS = 8
+_PROBES = 3
 _MAX_TRACES = 32
+_TOO_MANY = f"the model takes over {MAX_VARIANTS} graph variants within it"
 _MAX_SCANNED = 100_000
 
 
@@ -36,9 +38,25 @@ class Captured:
 def capture(tracer: Tracer, ranges: Ranges) -> Captured:
     """Traces once, then again at any size that the graphs so far do not hold for."""
     while True:
-        revision, captured = tracer.revision, _cover(tracer, ranges)
+        try:
+            revision, captured = tracer.revision, _cover(tracer, ranges)
+        except FixedSize as fixed:
+            tracer.stops_at_fixed_size = False
+            _refuse_if_each_differs(tracer, fixed)
+            continue
         if revision == tracer.revision:
             return Captured(list(map(_narrow, captured.variants)), captured.requirements)
+
+
+def _refuse_if_each_differs(tracer: Tracer, fixed: FixedSize) -> None:
+    """Refuses after the few cheapest traces, if each of them takes a graph of its own."""
+    variants: list[Variant] = []
+    with _unless_it_fails():
+        for sizes in fixed.points[:_PROBES]:
+            if not any(all_hold(variant.guards, sizes) for variant in variants):
+                variants = _joined(variants, tracer.trace(sizes))
+    if len(variants) == _PROBES:
+        raise _narrowed(fixed.guard, _TOO_MANY)
 
 
 def _cover(tracer: Tracer, ranges: Ranges) -> Captured:
@@ -63,7 +81,7 @@ def _cover(tracer: Tracer, ranges: Ranges) -> Captured:
             continue
         variants[:], traces = _joined(variants, variant), traces + 1
         if len(variants) > MAX_VARIANTS or traces > _MAX_TRACES:
-            raise _narrowed(broken, f"the model takes over {MAX_VARIANTS} graph variants within it")
+            raise _narrowed(broken, _TOO_MANY)
     return Captured(variants, requirements)
 
 

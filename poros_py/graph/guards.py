@@ -5,8 +5,8 @@ import functools
 import os
 import random
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -19,6 +19,7 @@ from poros_py.graph.torch_private import OP_FRAMES, TRACE_FRAME, intercept_guard
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYOUT_CALLS = frozenset({"contiguous", "is_contiguous", "reshape", "flatten", "to"})
+_SPLITS = frozenset({"unbind", "split", "tolist"})
 _VALUES_PER_SWEEP = 1024
 _RANDOM_POINTS = 256
 
@@ -32,6 +33,8 @@ class Guard:
     on_emptiness: bool = False
     unless: tuple[tuple["Guard", ...], ...] = ()
     """The guards of other traces that came out the same. Where all of one's hold, so does this."""
+    fixes: bool = field(default=False, compare=False)
+    """The trace took the value of its left side as a plain number, as a loop over a size does."""
 
     def holds(self, sizes: Sizes) -> bool:
         with contextlib.suppress(ZeroDivisionError):
@@ -64,9 +67,13 @@ class Guard:
 
 
 class GuardRecorder:
-    """Collects what a trace asks of sizes, in order."""
+    """Collects what a trace asks of sizes, in order.
 
-    def __init__(self, env: Any) -> None:
+    `on_fixed` is called whenever the model's own code has taken a size as a plain number.
+    """
+
+    def __init__(self, env: Any, on_fixed: Callable[[], None] = lambda: None) -> None:
+        self._on_fixed = on_fixed
         self._asked: dict[tuple[sympy.Basic, sympy.Basic, bool], str] = {}
         intercept_guards(env, self._record)
 
@@ -75,16 +82,23 @@ class GuardRecorder:
         key = (question, answer, _asked_inside_op(sys._getframe(2), is_condition))
         if key not in self._asked:
             self._asked[key] = current_location()
+            if not is_condition and (not key[2] or _is_splitting(sys._getframe(2))):
+                self._on_fixed()
 
     def take(self, rename: dict[sympy.Symbol, Any], ranges: Ranges) -> list[Guard]:
+        """The guards so far, which are then forgotten."""
+        guards, self._asked = self.guards(rename, ranges), {}
+        return guards
+
+    def guards(self, rename: dict[sympy.Symbol, Any], ranges: Ranges) -> list[Guard]:
         """The guards so far, in the symbols of `ranges`, less those that the ranges prove."""
-        asked, self._asked = self._asked, {}
         limits = tuple((symbol, (low, high)) for symbol, (low, _, high) in ranges.items())
         guards = []
-        for (question, answer, inside_op), location in asked.items():
+        for (question, answer, inside_op), location in self._asked.items():
             condition = _condition(question.xreplace(rename), answer)
             if not _is_proven(condition, limits):
-                guards.append(Guard(condition, location, inside_op))
+                fixes = isinstance(condition, sympy.Eq) and not answer.is_Boolean
+                guards.append(Guard(condition, location, inside_op, fixes=fixes))
         return guards
 
 
@@ -112,6 +126,16 @@ def _asked_inside_op(frame: FrameType | None, is_condition: bool) -> bool:
                 return True
         elif name == TRACE_FRAME:
             return False  # What lies further out belongs to an enclosing trace.
+        frame = frame.f_back
+    return False
+
+
+def _is_splitting(frame: FrameType | None) -> bool:
+    """Whether the op that asks gives a tensor for each piece, so that the answer is their count."""
+    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
+        is_call = frame.f_code.co_name == "__torch_function__"
+        if is_call and getattr(frame.f_locals.get("func"), "__name__", "") in _SPLITS:
+            return True
         frame = frame.f_back
     return False
 

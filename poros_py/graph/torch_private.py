@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import sympy
 import torch
@@ -59,6 +59,8 @@ MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 """The attributes in which `nn.RNNBase` lists its own weights."""
 CAUSAL_MASK_DETECTOR = (torch.nn.modules.transformer, "_detect_is_causal_mask")
+MODULE_CONVERTER = (torch.nn.Module, "_apply")
+"""What `to`, `float`, `cuda` and their like call."""
 
 Schema = torch.FunctionSchema
 assert_scalar = torch.ops.aten._assert_scalar.default
@@ -173,6 +175,10 @@ def on_data_dependent_error(record: Callable[[Exception], None]) -> None:
         return error
 
     env._make_data_dependent_error = make_and_record
+
+
+def is_fake(value: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, fake_tensor.FakeTensor)
 
 
 def is_untraceable(error: Exception) -> bool:

@@ -4,19 +4,27 @@ import collections
 import enum
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from poros_py.errors import PorosError
-from poros_py.frontends.stand_ins import same
+from poros_py.frontends.stand_ins import SYMBOLIC, depends_on_data, same
 from poros_py.frontends.torchscript.program import Program
-from poros_py.frontends.torchscript.values import Instance, ScriptList, as_tensor
+from poros_py.frontends.torchscript.values import (
+    Instance,
+    Refusal,
+    ScriptList,
+    as_tensor,
+    from_python,
+    to_python,
+)
 from poros_py.graph.torch_private import (
     is_native_module,
     is_written_in_cpp,
+    pytree,
     storage_id,
     write_count,
 )
@@ -27,6 +35,14 @@ _MISSING = object()
 @dataclass(frozen=True)
 class _Held:
     buffer: str
+
+
+class Attribute(NamedTuple):
+    """An attribute of the module or object at this position, and the line that assigns it."""
+
+    owner: int
+    name: str
+    location: str
 
 
 _Attribute = tuple[Instance, str]
@@ -54,6 +70,8 @@ class State(torch.nn.Module):
         if module is not None:
             roots[program.body.inputs[0]] = self._hold(module, "")
         self._roots = roots
+        self.changed: dict[Attribute, Any] = {}
+        """What calls have assigned that no buffer holds. Capture carries it as it does Python's."""
         self._first_aliases = self._part_aliases()
 
     def _part_aliases(self) -> list[list[_Attribute]]:
@@ -121,12 +139,16 @@ class State(torch.nn.Module):
         instances: dict[int, Instance] = {}
         slots = {slot: self._fresh(held, instances) for slot, held in self._roots.items()}
 
+        for key, value in self.changed.items():
+            instances[id(self._owners[key.owner][1])].attributes[key.name] = from_python(value)
+
         def value_of(held: Instance, name: str) -> Any:
             return instances[id(held)].attributes[name]
 
         before = {
             (id(held), name): value_of(held, name) for held, name in self._tensor_attributes()
         }
+        before = {key: value for key, value in before.items() if isinstance(value, torch.Tensor)}
         counts = {key: write_count(tensor) for key, tensor in before.items()}
         yield slots
         written = {key for key, tensor in before.items() if write_count(tensor) != counts[key]}
@@ -138,9 +160,10 @@ class State(torch.nn.Module):
                     f"the attributes {' and '.join(names)} share memory between calls, and the "
                     f"model writes to one in place; give each a clone, at {where} or in __init__"
                 )
-        for _, held in self._owners:
-            for name in self._kept & held.attributes.keys():
-                self._store(name, held.attributes[name], instances[id(held)].attributes[name])
+        for owner, (_, held) in enumerate(self._owners):
+            for name in sorted(self._kept & held.attributes.keys()):
+                key = Attribute(owner, name, self._assigned.get(name, ""))
+                self._store(key, held.attributes[name], instances[id(held)].attributes[name])
 
     def _fresh(self, held: Any, instances: dict[int, Instance]) -> Any:
         if isinstance(held, _Held):
@@ -166,14 +189,21 @@ class State(torch.nn.Module):
     def _is_stored(self, name: str, held: Any) -> bool:
         return isinstance(held, _Held) and name in self._assigned and name in self._kept
 
-    def _store(self, name: str, held: Any, value: Any) -> None:
-        if self._is_stored(name, held):
+    def _store(self, key: Attribute, held: Any, value: Any) -> None:
+        name = key.name
+        if key in self.changed:
+            pass
+        elif self._is_stored(name, held):
             buffer, value = getattr(self, held.buffer), as_tensor(value)
             if _same_type(buffer, value):
                 buffer.copy_(value)
                 return
         elif self._is_unchanged(held, value):
             return
+        with suppress(Refusal):
+            if name in self._assigned and _is_plain(plain := to_python(value)):
+                self.changed[key] = plain
+                return
         where = f" at {self._assigned[name]}" if name in self._assigned else ""
         raise PorosError(
             f"the model changes its attribute {name}{where}, and a later call would see that; "
@@ -209,7 +239,9 @@ class State(torch.nn.Module):
             if self._is_stored(name, attribute)
         ]
         copies = [(owner, name, copy) for owner, name, copy, _ in self._copies]
+        changed = [(self._owners[k.owner][0], k.name, value) for k, value in self.changed.items()]
         _assign([*((owner, name, buffer.clone()) for owner, _, name, buffer in buffers), *copies])
+        _assign(pytree.tree_map_only(torch.Tensor, torch.clone, changed))
         try:
             yield
         finally:
@@ -218,9 +250,14 @@ class State(torch.nn.Module):
                 for owner, name, _, held in self._copies
                 for instance, copy in _copied_objects(held, owner.getattr(name))
             }
-            for owner, held, name, buffer in buffers:
-                if _same_type(buffer, new := _attribute(latest.get(id(held), owner), name)):
-                    buffer.copy_(new)
+            for position, (owner, held) in enumerate(self._owners):
+                for name in self._kept & self._assigned.keys() & held.attributes.keys():
+                    key, new = (
+                        Attribute(position, name, self._assigned[name]),
+                        _attribute(latest.get(id(held), owner), name),
+                    )
+                    if _is_plain(new):
+                        self._store(key, held.attributes[name], from_python(new))
             _assign([*attributes, *copies])
 
 
@@ -255,6 +292,12 @@ def _read_before_set(program: Program) -> set[str]:
             elif step is outermost:
                 overwritten.add((step.inputs[0], step.attribute))
     return read
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is made of tensors and of constants, which may follow from the inputs' sizes."""
+    kinds = (torch.Tensor, bool, int, float, str, type(None), *SYMBOLIC)
+    return all(isinstance(x, kinds) and not depends_on_data(x) for x in pytree.tree_leaves(value))
 
 
 def _same_type(buffer: torch.Tensor, value: Any) -> bool:
