@@ -8,26 +8,36 @@ import time
 import torch
 
 import poros_py as poros
-from benchmarks.models import TOKENS, make_inputs, make_model
+from benchmarks.models import make_inputs, make_model
 from benchmarks.waves import milliseconds, relative_l2, wave
 
 OCR_SHAPES = {"det": (1, 3, 640, 640), "rec": (6, 3, 48, 320), "cls": (6, 3, 48, 192)}
 
 
-def precision_cost(name, batch, precision):
-    model, inputs = make_model(name).float(), [make_inputs(name, batch) for _ in range(4)]
+def _in_float32(name, batch):
+    inputs = [make_inputs(name, batch) for _ in range(4)]
     inputs = [tuple(x.float() if x.is_floating_point() else x for x in each) for each in inputs]
+    return make_model(name).float(), inputs
+
+
+def precision_cost(name, batch, precision):
+    model, inputs = _in_float32(name, batch)
     return (yield from _timed(model, inputs[0], inputs, model, precision=precision))
 
 
-def range_cost(name, batch, is_dynamic):
-    model, inputs = make_model(name), [make_inputs(name, batch) for _ in range(4)]
-    low, high = (
-        ((1, 1), (32, 2 * TOKENS)) if "BERT" in name else ((1, 3, 160, 160), (32, 3, 320, 320))
-    )
-    names = {0: "batch", 1: "length"} if "BERT" in name else {}
-    ranges = tuple(poros.Input(min=low, max=high, example=x, names=names) for x in inputs[0])
-    return (yield from _timed(model, ranges if is_dynamic else inputs[0], inputs, model))
+def accumulation_cost(name, batch):
+    model, inputs = _in_float32(name, batch)
+    options = {"precision": "fp16", "accumulate_fp32": True}
+    return (yield from _timed(model, inputs[0], inputs, model, **options))
+
+
+def eager_float32(name, batch):
+    """With PyTorch's defaults, under which convolutions use TF32."""
+    model, inputs = _in_float32(name, batch)
+    yield
+    model(*inputs[0])
+    yield
+    return {"ms": milliseconds(model, inputs)}
 
 
 def ocr(name, precision):
@@ -71,9 +81,8 @@ def measure(only, limit):
         jobs |= {
             f"{name}, 32, {each}": (precision_cost, (name, 32, each)) for each in ("fp32", "tf32")
         }
-        for batch in (1, 32):
-            kinds = {"static": False, "dynamic": True}
-            jobs |= {f"{name}, {batch}, {k}": (range_cost, (name, batch, kinds[k])) for k in kinds}
+        jobs[f"{name}, 32, eager in float32"] = eager_float32, (name, 32)
+        jobs[f"{name}, 32, fp16 with float32 accumulation"] = accumulation_cost, (name, 32)
     jobs |= {f"PP-OCR {name}, fp16": (ocr, (name, "fp16")) for name in OCR_SHAPES}
     with tempfile.TemporaryDirectory() as caches:
         results = wave({name: job for name, job in jobs.items() if only in name}, caches, limit)

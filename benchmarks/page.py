@@ -3,6 +3,8 @@
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks.models import OTHERS
+
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE, CHART = (
     ROOT / "benchmarks/results.json",
@@ -110,18 +112,45 @@ def own(rows):
     return table(["Case", "Milliseconds", "Relative L2 error"], body)
 
 
+def traffic(rows):
+    """Each contender's traffic, over the static engine of its model."""
+
+    def cells(name, row):
+        model = name.partition(":")[0]
+        loaded = rows.get(f"{name}, loaded", {})
+        for key, base in (("ms", "static"), ("opt_ms", "static"), ("rung_ms", "static at a rung")):
+            ms, static = row.get(key), rows[f"{model}: {base}"].get("ms")
+            yield f"{ms:.3f} ({ms / static:.2f}x)" if ms and static else "fails" * (key == "ms")
+        for values, key, spec in (
+            (loaded, "slowest_ms", ".0f"),
+            (loaded, "host_growth", "+.1%"),
+            *((row, each, ".0f") for each in ("seconds", "file_mb", "graph_mb")),
+        ):
+            yield format(values[key], spec) if key in values else ""
+
+    header = ["Case", "Traffic", "At opt", "At a rung", "Slowest call", "Host memory"]
+    listed = [x for x in rows if "static" not in x and not x.endswith("loaded")]
+    body = ([name, *cells(name, rows[name])] for name in listed)
+    return table([*header, "Compile, s", "File, MiB", "Buffers, MiB"], body)
+
+
 def section(results):
     peers = results["peers"]["rows"]
+    others = {name: row for name, row in peers.items() if name.rpartition(", ")[0] in OTHERS}
     machine = "On one {gpu} with {cores} cores, PyTorch {torch} and TensorRT-RTX {tensorrt}.\n"
     parts = [
         machine.format(**results["peers"]["machine"]),
-        summary(peers),
+        summary({name: row for name, row in peers.items() if name not in others}),
+        *(["The same for the other kinds of model:\n", summary(others)] if others else []),
         f"![Each peer's latency over poros_py's]({CHART.name})\n",
         "Milliseconds a call, and our relative L2 error against float32:\n",
         latency(peers),
         f"Seconds to compile, and MiB held by {OURS}, {PLAIN}, {GRAPHS} and Inductor:\n",
         costs(peers),
     ]
+    if "traffic" in results:
+        parts += ["Milliseconds a call where shapes vary, and that over a static engine's:\n"]
+        parts += [traffic(results["traffic"]["rows"])]
     if "own" in results:
         parts += ["What our options cost, the host's time for a call, and PP-OCR:\n"]
         parts += [own(results["own"]["rows"])]
@@ -137,7 +166,7 @@ def chart(rows):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 7), layout="constrained")
+    figure = Figure(figsize=(8, 0.44 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, mode in enumerate((PLAIN, GRAPHS, "Inductor")):
         pairs = ((measured(row, mode, "ms"), measured(row, OURS, "ms")) for row in rows.values())

@@ -1,6 +1,6 @@
 """Latency, compile time and memory against the peers, as JSON, the docs' tables and a chart.
 
-python -m benchmarks.speed [--part peers|own|page] [--only WORD]
+python -m benchmarks.speed [--part peers|traffic|own|page] [--only WORD]
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import own, page
+from benchmarks import own, page, traffic
 from benchmarks.contenders import CONTENDERS
 from benchmarks.models import MODELS, make_inputs, make_model
 from benchmarks.waves import milliseconds, relative_l2, wave
@@ -84,6 +84,9 @@ def against_peers(only, limit):
     return results
 
 
+PARTS = {"peers": against_peers, "traffic": traffic.measure, "own": own.measure}
+
+
 def machine():
     from poros_py.network import trt
 
@@ -97,7 +100,7 @@ def machine():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--part", choices=["peers", "own", "page"], help="default: all three")
+    parser.add_argument("--part", choices=[*PARTS, "page"], help="default: all")
     parser.add_argument("--only", default="", help="the rows whose name holds this")
     parser.add_argument("--limit", type=int, default=600, help="seconds that a compile may take")
     parser.add_argument("--results", type=Path, default=page.RESULTS)
@@ -105,7 +108,7 @@ def main():
     # Each row has one core, whichever contender compiles it.
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
-    for part, measure in {"peers": against_peers, "own": own.measure}.items():
+    for part, measure in PARTS.items():
         if options.part in (None, part):
             rows = _rounded(measure(options.only, options.limit))
             results[part] = {"rows": rows, "machine": machine()}

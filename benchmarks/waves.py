@@ -96,6 +96,7 @@ def milliseconds(call, inputs):
 
     one_round(5)
     calls = max(round(ROUND_SECONDS / one_round(4)), 4)
+    calls += -calls % len(inputs)  # Their shapes may differ.
     return statistics.median(one_round(calls) for _ in range(ROUNDS)) * 1e3
 
 

@@ -1,0 +1,120 @@
+"""Calls whose shapes vary: against a static engine and the peers, and what the ladder costs."""
+
+import gc
+import json
+import os
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import poros_py as poros
+from benchmarks.contenders import CONTENDERS, Ranged
+from benchmarks.models import make_inputs, make_model
+from benchmarks.waves import milliseconds, relative_l2, wave
+
+NAMES = ("ResNet-50", "BERT-base")
+MEAN_BATCH, MEAN_LENGTH, MAX_BATCH, MAX_LENGTH, RUNG = 8, 68, 32, 256, 4
+SHAPES, MEMORY_CALLS = 48, 1000
+OURS = {"poros_py": {}, "poros_py, warmed up": {}, "poros_py, no ladder": {"ladder": False}}
+
+
+def inputs_at(name, batch, length=MEAN_LENGTH):
+    return make_inputs(name, batch, length=length)
+
+
+def traffic_of(name):
+    draw = random.Random(0).randint
+    return [inputs_at(name, draw(1, 16), draw(8, 128)) for _ in range(SHAPES)]
+
+
+def ranged(name):
+    axes = {0: ("batch", MAX_BATCH)} | ({1: ("length", MAX_LENGTH)} if "BERT" in name else {})
+    return Ranged(inputs_at(name, MEAN_BATCH), axes)
+
+
+def _traffic(call, model, traffic):
+    with torch.backends.cudnn.flags(enabled=False):
+        expected = [model(*each).float() for each in traffic[:2]]
+    for _ in range(5):
+        for each in traffic:
+            call(*each)
+    return {"ms": milliseconds(call, traffic), "error": relative_l2(call, traffic, expected)}
+
+
+def static(name, batch):
+    model, inputs = make_model(name), [inputs_at(name, batch) for _ in range(4)]
+    yield
+    compiled = poros.compile(model, inputs[0])
+    yield
+    return {"ms": milliseconds(compiled, inputs)}
+
+
+def peer(name, kind):
+    contender, model, traffic = CONTENDERS[kind](), make_model(name), traffic_of(name)
+    yield
+    compiled = contender.compile_ranged(model, ranged(name))
+    for each in traffic:
+        compiled(*each)
+    yield
+    found = [_traffic(contender.enter(mode, compiled), model, traffic) for mode in contender.modes]
+    return min(found, key=lambda each: each["ms"])
+
+
+def ours(name, kind, path):
+    model, traffic = make_model(name), traffic_of(name)
+    yield
+    start, held = time.perf_counter(), torch.cuda.memory_allocated()
+    compiled = poros.compile(model, ranged(name).as_inputs(), **OURS[kind])
+    if "warmed" in kind:
+        compiled.warm_up(traffic)
+    result = {"seconds": time.perf_counter() - start}
+    compiled.save(path)
+    gc.collect()
+    result["file_mb"] = path.stat().st_size / 2**20
+    result["graph_mb"] = (torch.cuda.memory_allocated() - held) / 2**20
+    yield
+    for key, batch in (("opt_ms", MEAN_BATCH), ("rung_ms", RUNG)):
+        result[key] = milliseconds(compiled, [inputs_at(name, batch) for _ in range(4)])
+    return result | _traffic(compiled, model, traffic)
+
+
+def from_file(name, path):
+    """The first call at each batch size, and the host's memory over many more."""
+    inputs = [inputs_at(name, batch) for batch in range(1, MAX_BATCH + 1)]
+    yield
+    compiled = poros.load(path)
+    compiled(*inputs[MEAN_BATCH - 2])  # PyTorch loads the kernels that pad.
+    yield
+    before, times = _resident_mb(), []
+    for index in range(MEMORY_CALLS):
+        start = time.perf_counter()
+        compiled(*inputs[index % len(inputs)])
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3)
+    slowest, typical = max(times), statistics.median(times)
+    return {"slowest_ms": slowest, "ms": typical, "host_growth": _resident_mb() / before - 1}
+
+
+def _resident_mb():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def measure(only, limit):
+    with tempfile.TemporaryDirectory() as folder:
+        compiling, loading = {}, {}
+        for name in (each for each in NAMES if only in each):
+            compiling[f"{name}: static"] = static, (name, MEAN_BATCH)
+            compiling[f"{name}: static at a rung"] = static, (name, RUNG)
+            for kind in list(CONTENDERS)[1:]:
+                compiling[f"{name}: {kind}"] = peer, (name, kind)
+            for kind in OURS:
+                path = Path(folder, f"{name}, {kind}.poros")
+                compiling[f"{name}: {kind}"] = ours, (name, kind, path)
+                loading[f"{name}: {kind}, loaded"] = from_file, (name, path)
+        results = wave(compiling, folder, limit) | wave(loading, folder, limit)
+    print(json.dumps(results), flush=True)
+    return results
