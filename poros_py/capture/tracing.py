@@ -35,7 +35,7 @@ from poros_py.graph.importing import Importer
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
 from poros_py.graph.torch_private import (
-    data_sizes_from_zero,
+    export_repairs,
     quiet_fake_failures,
     storage_id,
     untrack_inputs,
@@ -169,7 +169,7 @@ class Tracer:
                 torch.no_grad(),
                 warnings.catch_warnings(),
                 quiet_fake_failures(),
-                data_sizes_from_zero(),
+                export_repairs(),
             ):
                 warnings.simplefilter("ignore")
                 program = self._export(session, types)

@@ -221,14 +221,28 @@ quiet_fake_failures = Switch(
 """Tracing logs each failure with its traceback, and trying sizes is expected to fail."""
 
 
-data_sizes_from_zero = Switch(
-    Setting(
-        lambda: FakeImplCtx.create_unbacked_symint,
-        functools.partial(setattr, FakeImplCtx, "create_unbacked_symint"),
-        FakeImplCtx.new_dynamic_size,
-    )
+_set_cudnn_flags = torch.backends.cudnn.set_flags
+
+
+def _set_cudnn_enabled(*flags: Any, **named: Any) -> Any:
+    """`cudnn.set_flags`, which reads a TF32 flag that raises once `fp32_precision` has been set."""
+    if len(flags) != 1 or named:
+        return _set_cudnn_flags(*flags, **named)  # type: ignore[no-untyped-call]
+    before = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(flags[0])
+    return (before,)
+
+
+def _attribute(owner: Any, name: str, value: Any) -> Setting:
+    return Setting(lambda: getattr(owner, name), functools.partial(setattr, owner, name), value)
+
+
+export_repairs = Switch(
+    _attribute(torch.backends.cudnn, "set_flags", _set_cudnn_enabled),
+    # Custom ops written as torchvision's NMS is would assert that they give at least 2 results.
+    _attribute(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
 ).held
-"""Custom ops written as torchvision's NMS is would assert that they give at least 2 results."""
+"""Repairs what would make `torch.export` fail, or assume too much."""
 
 
 class _WithoutTracedTf32(TorchDispatchMode):
