@@ -11,13 +11,16 @@ from poros_py import api, compiled, progress
 from poros_py.compiled import CompiledModel
 from poros_py.errors import PorosError
 from poros_py.optimizing.copying import copy_of, modules_of
-from poros_py.optimizing.optimized import File, Optimized, load_into
+from poros_py.optimizing.fingerprint import first_difference
+from poros_py.optimizing.optimized import File, Optimized, identity_of, load_into
 from poros_py.optimizing.ranges import check_ranges
 from poros_py.optimizing.search import Search
 from poros_py.runtime.heap import trim_heap
 
 Model = TypeVar("Model")
 Device = torch.device | str | int | None
+
+_OF_ONE_SIGNATURE = {"model", "inputs", "kwargs", "shapes"}
 
 log = logging.getLogger("poros_py")
 
@@ -40,20 +43,25 @@ def optimize(
             with the original. It is called several times.
         ranges: `(min, max)` for "batch", "length" or "cache", and a `poros.Input` for any argument,
             by its name. The default is the sizes that `run` shows, with room to spare.
-        **options: Those of `poros.compile`, such as `precision`, for each part.
+        **options: Those of `poros.compile`, such as `precision`, for each part. There is no
+            `shapes`, and `ladder` is off unless it is given.
     """
     if not callable(run) or isinstance(run, torch.nn.Module):
         raise PorosError(
             f"run is a {type(run).__name__}; give a function that uses the model, "
             "as in lambda m: m(x)"
         )
+    options.setdefault("ladder", False)  # Most of a range with room to spare is never used.
     _check_options(options)
     fast: Model = copy_of(model)
     modules = modules_of(fast)
     check_ranges(ranges := {} if ranges is None else ranges, modules)
+    identity = identity_of(fast)
     search = Search(fast, modules, run, ranges, options)
     with progress.shown():
         routers = search.routers()
+    if difference := first_difference(identity_of(fast), identity):
+        raise PorosError(f"run changes the model ({difference}); do that before poros.optimize")
     Optimized(fast, routers, search.in_pytorch, search.verdict, search.seconds)
     if not routers:
         log.warning("poros_py: no part runs in an engine; the copy's poros.report says why")
@@ -64,7 +72,7 @@ def optimize(
 
 def _check_options(options: Mapping[str, Any]) -> None:
     """A bad option must be an error, and not every part's reason to stay in PyTorch."""
-    known = inspect.signature(api.compile).parameters.keys() - {"model", "inputs", "kwargs"}
+    known = inspect.signature(api.compile).parameters.keys() - _OF_ONE_SIGNATURE
     if unknown := sorted(options.keys() - known):
         raise PorosError(f"optimize has no option {unknown[0]}; it has ranges, and {sorted(known)}")
     api.compile(torch.nn.Identity(), (torch.zeros(1),), **options)

@@ -10,11 +10,11 @@ from poros_py.errors import PorosError, first_line
 from poros_py.optimizing.calls import Call, Kind, under
 from poros_py.optimizing.fingerprint import Fingerprint
 from poros_py.optimizing.parts import Part, Router
-from poros_py.optimizing.results import Values, differences, summary, values_of
+from poros_py.optimizing.results import Values, differences, summary, unequal, values_of
 from poros_py.optimizing.running import same_draws
 from poros_py.tuning import seconds_per_call
 from poros_py.verification.comparison import Tolerance, errors
-from poros_py.verification.tolerances import tolerance_of
+from poros_py.verification.tolerances import own_precision, tolerance_of
 
 ALL_CALLS_UP_TO = 64
 THEN_ONE_IN = 16
@@ -25,6 +25,14 @@ def tolerance_for(parts: list[Part]) -> Tolerance:
     """The loosest that any of the parts was compiled to."""
     each = [tolerance_of(part.compiled._captured, 0) for part in parts]
     return Tolerance(*map(max, zip(*map(dataclasses.astuple, each), strict=True)))
+
+
+def is_lowered_by_auto(part: Part) -> bool:
+    """Whether `precision="auto"` put a float32 module in a lower precision."""
+    captured = part.compiled._captured
+    is_float32 = own_precision(captured.nodes[0]) == "fp32"
+    is_lower = part.compiled.report.precision != "fp32"
+    return captured.options.precision == "auto" and is_float32 and is_lower
 
 
 class Checker(Router):
@@ -62,13 +70,14 @@ class Checker(Router):
         if found := differences(actual, expected, tolerance_for([part])):
             self.faults.setdefault(part, f"it differs on a real call: {summary(found)}")
             return
-        worst = errors([actual[path] for path in expected], list(expected.values()))[0]
+        paths = unequal(actual, expected)
+        worst = errors(*([each[path] for path in paths] for each in (actual, expected)))[0]
         part.findings.max_error = max(part.findings.max_error, worst)
         part.findings.verified_calls += 1
 
 
 def _observed(result: Any, call: Call) -> Values:
-    return values_of(result) | values_of(tuple(call), "arguments")
+    return values_of({"result": result, "arguments": tuple(call)}, "call")
 
 
 def time_part(router: Router, part: Part, kind: Kind) -> None:

@@ -12,8 +12,11 @@ from poros_py import api
 from poros_py.capture.state import preserved
 from poros_py.compiler import TRACING
 from poros_py.errors import PorosError, first_line
+from poros_py.graph.torch_private import true_float32
 from poros_py.optimizing.calls import Call, Kind, under
-from poros_py.optimizing.decoding import Decoder, decoding_for
+from poros_py.optimizing.decoding import Decoder
+from poros_py.optimizing.decoding_step import decoding_for
+from poros_py.optimizing.digests import is_dense
 from poros_py.optimizing.fingerprint import HOOK, Contents, Fingerprint, names_read_by
 from poros_py.optimizing.parts import Findings, Part
 from poros_py.optimizing.probing import noting_assignments
@@ -37,7 +40,7 @@ def compile_part(
         raise StaysInPyTorch(f"its {hooked.removesuffix('.forward')} has a hook")
     expected = before.described()
     with under(kind.example.autocast), same_draws():
-        with preserved(module, module.buffers()):
+        with preserved(module, filter(is_dense, module.buffers())):
             _refuse_side_effects(module, kind, names)
             choices = inputs_to_try(path, module, kind, ranges)
             cached = _changes(before, Contents(module, names))
@@ -97,13 +100,13 @@ def _first_that_compiles(
             source = module
             try:
                 if is_step:
-                    example, longest = kind.example.call(), kind.longest_cache
-                    decoder, source, inputs = decoding_for(module, example, inputs, longest, ranges)
+                    with true_float32(), preserved(module):
+                        decoder, source, inputs = decoding_for(module, kind, inputs, ranges)
                 compiled = api.compile(source, inputs.args, kwargs=inputs.kwargs, **options)
             except Exception as error:
                 log.debug("%s is not compiled", type(module).__name__, exc_info=error)
                 reason = _reason(error)
-                if _holds_for_any_range(error):
+                if _holds_for_any_range(error) or (is_step and decoder is None):
                     break
                 continue
             if compiled._captured.states:

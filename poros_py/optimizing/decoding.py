@@ -15,19 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from poros_py.errors import PorosError
-from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import pytree
 from poros_py.optimizing.calls import Call
-from poros_py.optimizing.ranges import Given, max_positions
 
-MIN_CAPACITY, MAX_CAPACITY = 128, 4096
-_ROOM_BYTES = 2**28
-"""What the buffers may take at the largest batch and capacity, which verification runs."""
 _CACHES = "transformers.cache_utils"
 _THE_CACHE = "<the cache>"
 
 
-def _parts_of(cache: Any) -> tuple[list[Any], list[Any]] | None:
+def layers_of(cache: Any) -> tuple[list[Any], list[Any]] | None:
     """The self-attention and cross-attention layers of a filled cache of the usual kind."""
     library = sys.modules.get(_CACHES)
     if library is None or not hasattr(library, "DynamicLayer"):
@@ -46,11 +41,11 @@ def _parts_of(cache: Any) -> tuple[list[Any], list[Any]] | None:
     return halves[0].layers, halves[1].layers if halves[1:] else []
 
 
-def _keyword_of(kwargs: dict[str, Any]) -> str | None:
-    return next((name for name, value in kwargs.items() if _parts_of(value)), None)
+def cache_keyword(kwargs: dict[str, Any]) -> str | None:
+    return next((name for name, value in kwargs.items() if layers_of(value)), None)
 
 
-def _names_for(kwargs: dict[str, Any]) -> tuple[list[str], str]:
+def keywords_for(kwargs: dict[str, Any]) -> tuple[list[str], str]:
     """The keywords that may hold the decoder's tokens, and that of its mask."""
     names = ("input_ids", "inputs_embeds", "attention_mask")
     prefix = "decoder_" if any(f"decoder_{name}" in kwargs for name in names) else ""
@@ -59,14 +54,14 @@ def _names_for(kwargs: dict[str, Any]) -> tuple[list[str], str]:
 
 def cached_tokens(call: Call) -> int:
     """How many tokens the cache of a decoding step holds."""
-    return int(call.kwargs[str(_keyword_of(call.kwargs))].get_seq_length())
+    return int(call.kwargs[str(cache_keyword(call.kwargs))].get_seq_length())
 
 
 def is_step(module: nn.Module, call: Call) -> bool:
     """Whether the call adds one token to a cache that has some."""
-    if not hasattr(module, "config") or _keyword_of(call.kwargs) is None:
+    if not hasattr(module, "config") or cache_keyword(call.kwargs) is None:
         return False
-    names, mask_name = _names_for(call.kwargs)
+    names, mask_name = keywords_for(call.kwargs)
     given = (*map(call.kwargs.get, names), *call.args[:1])
     tokens = next((each for each in given if isinstance(each, Tensor)), None)
     mask = call.kwargs.get(mask_name)
@@ -128,7 +123,7 @@ class DecodingStep(nn.Module):
     def forward(
         self,
         args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        keywords: Sequence[tuple[str, Any]],
         mask: Tensor | None,
         keys: Tensor,
         values: Tensor,
@@ -147,8 +142,8 @@ class DecodingStep(nn.Module):
                 layer.lazy_initialization(*pair)
                 layer.keys, layer.values = pair
             cache = library.EncoderDecoderCache(cache, encoded)
-        masks = {} if mask is None else {self.mask_name: mask}
-        result = self.module.forward(*args, **kwargs, **masks, **{self.keyword: cache})
+        kwargs = dict(keywords) | ({} if mask is None else {self.mask_name: mask})
+        result = self.module.forward(*args, **kwargs, **{self.keyword: cache})
         if any(layer.added is None for layer in layers):
             raise PorosError("the model adds nothing to a layer of its cache")
         new_keys, new_values = zip(*(layer.added for layer in layers), strict=True)
@@ -212,7 +207,7 @@ class Decoder:
         """Raises a `PorosError`, with the cache as it was, for a call that it cannot serve."""
         others = dict(kwargs)
         cache, mask = others.pop(self.keyword, None), others.pop(self.mask_name, None)
-        if (parts := _parts_of(cache)) is None:
+        if (parts := layers_of(cache)) is None:
             raise PorosError("it has no filled DynamicCache")
         layers, cross = parts
         held = _BUFFERS.get(cache)
@@ -226,12 +221,13 @@ class Decoder:
             mask = nn.functional.pad(mask, (0, held.capacity - held.length - 1))
         position = torch.full((), held.length, device=held.keys.device)
         pairs = [(each.keys, each.values) for each in cross]
-        result, keys, values = step(args, others, mask, held.keys, held.values, position, pairs)
+        keywords = list(others.items())  # A dict would be traced again in other orders.
+        result, keys, values = step(args, keywords, mask, held.keys, held.values, position, pairs)
         held.append(layers, keys, values)
         return pytree.tree_map_only(str, lambda x: cache if x == _THE_CACHE else x, result)
 
     def buffers_for(self, layers: list[Any]) -> _Buffers:
-        if _windows_of(layers) != self.windows or layers[0].keys.ndim != 4:
+        if windows_of(layers) != self.windows or layers[0].keys.ndim != 4:
             raise PorosError("its cache has other layers than were compiled, or is empty")
         length = layers[0].keys.shape[2]
         if length >= self.largest or any(each.get_seq_length() != length for each in layers):
@@ -243,49 +239,5 @@ class Decoder:
         return min(self.smallest << (length // self.smallest).bit_length(), self.largest)
 
 
-def _windows_of(layers: list[Any]) -> list[int]:
+def windows_of(layers: list[Any]) -> list[int]:
     return [each.sliding_window if each.is_sliding else 0 for each in layers]
-
-
-def decoding_for(
-    module: nn.Module, example: Call, inputs: Call, longest: int, given: Given
-) -> tuple[Decoder, DecodingStep, Call]:
-    """A decoder, the step that it needs, and the arguments to compile that for.
-
-    `inputs` has ranges in place of the example's tensors, and `longest` is the longest cache seen.
-    """
-    others = dict(inputs.kwargs)
-    keyword, mask_name = str(_keyword_of(others)), _names_for(others)[1]
-    layers, cross = _parts_of(others.pop(keyword)) or ([], [])
-    real, _ = _parts_of(example.kwargs[keyword]) or ([], [])
-    windows, first = _windows_of(real), layers[0].keys
-    batch = [x[0] for x in (first.min, first.opt, first.max)] if isinstance(first, Input) else None
-    batch = batch or [len(first)] * 3
-    token_bytes = sum(x[:1, :, :1].nbytes for each in real for x in (each.keys, each.values))
-    limit = min([max_positions(module), *(window - 1 for window in windows if window)])
-    smallest = max(MIN_CAPACITY, 2 ** longest.bit_length())
-    largest = max(2 * smallest, min(_ROOM_BYTES // (token_bytes * batch[2]), MAX_CAPACITY))
-    smallest, largest = (int(min(x, limit)) for x in given.get("cache", (smallest, largest)))
-    if longest >= limit:
-        raise PorosError("its cache outgrows its window")
-    decoder = Decoder(keyword, mask_name, windows, smallest, largest)
-    held = decoder.buffers_for(real)
-    capacities = [smallest, decoder.capacity_for(longest), largest]
-
-    def ranged(tensor: Tensor, batch_axis: int, capacity_axis: int) -> Input:
-        low, opt, high = (
-            [{batch_axis: b, capacity_axis: c}.get(axis, n) for axis, n in enumerate(tensor.shape)]
-            for b, c in zip(batch, capacities, strict=True)
-        )
-        names = {batch_axis: "batch", capacity_axis: "cache"}
-        return Input(min=low, opt=opt, max=high, example=tensor, names=names)
-
-    mask = others.pop(mask_name, None)
-    if mask is not None:
-        mask = example.kwargs[mask_name]
-        mask = ranged(nn.functional.pad(mask, (0, held.capacity - mask.shape[1])), 0, 1)
-    position = torch.tensor(held.length, device=held.keys.device)
-    buffers = [ranged(each, 1, 3) for each in (held.keys, held.values)]
-    pairs = [(each.keys, each.values) for each in cross]
-    step = DecodingStep(module, keyword, mask_name, windows)
-    return decoder, step, Call((inputs.args, others, mask, *buffers, position, pairs), {})

@@ -42,7 +42,7 @@ class Optimized:
         seconds: dict[str, float],
     ) -> None:
         self._modules, self._routers = modules_of(model), dict(routers)
-        self._name, self._identity = type(model).__name__, _identity(model)
+        self._name, self._identity = type(model).__name__, identity_of(model)
         self._in_pytorch, self._verdict, self._seconds = in_pytorch, verdict, seconds
         left = {each.module for each in in_pytorch}
         for path, router in routers.items():
@@ -118,7 +118,7 @@ def _summary(path: str, router: Router, part: Part) -> PartSummary:
     )
 
 
-def _identity(model: Any) -> dict[str, str]:
+def identity_of(model: Any) -> dict[str, str]:
     """The class of each module, and the digest of each parameter."""
     found = {"the model": type(model).__qualname__}
     for path, module in modules_of(model).items():
@@ -145,7 +145,7 @@ def load_into(path: File, model: Any, options: Mapping[str, Any]) -> Any:
     fast = copy_of(model)
     try:
         document = json.loads(tensors[_DOCUMENT].numpy().tobytes())
-        _refuse_another(name, first_difference(_identity(fast), document["identity"]))
+        _refuse_another(name, first_difference(identity_of(fast), document["identity"]))
         modules, routers = modules_of(fast), {}
         for at, saved in document["modules"].items():
             routers[at] = Router(modules[at], Fingerprint(*saved["fingerprint"]), [])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 import torch
 
-from poros_py.graph.objects import parts_of
+from poros_py.graph.objects import is_object, parts_of
 from poros_py.verification.comparison import Tolerance, mismatches
 
 Values = dict[str, Any]
@@ -19,13 +19,13 @@ _MAX_COLUMNS = 64
 
 def values_of(result: Any, name: str = "result") -> Values:
     """A copy on the host of each tensor, array, number and string. The rest is known by type."""
-    return dict(_leaves(result, name, ()))
+    return dict(_leaves(result, name, {}))
 
 
-def _leaves(value: Any, path: str, outer: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
         if value.is_nested:
-            yield from _leaves(value.unbind(), path, outer)
+            yield from _leaves(value.unbind(), path, seen)
         else:
             yield path, value.detach().to("cpu", copy=True).to_dense()
     elif isinstance(value, bool | int | float | complex | str | bytes | None):
@@ -35,19 +35,31 @@ def _leaves(value: Any, path: str, outer: tuple[int, ...]) -> Iterator[tuple[str
         yield path, torch.from_numpy(array) if array.dtype.kind in "biufc" else array.tolist()
     else:
         yield f"the type of {path}", type(value).__name__
-        if id(value) not in outer and not isinstance(value, torch.nn.Module):
+        if id(value) not in seen and not isinstance(value, torch.nn.Module):
+            if is_object(value):
+                seen[id(value)] = value
             parts = dict(value) if isinstance(value, dict) else parts_of(value) or {}
             for key, part in parts.items():
-                yield from _leaves(part, f"{path}[{key!r}]", (*outer, id(value)))
+                yield from _leaves(part, f"{path}[{key!r}]", seen)
 
 
 def differences(actual: Values, expected: Values, tolerance: Tolerance) -> dict[str, str]:
     """How each leaf that differs does."""
     found = dict.fromkeys(sorted(actual.keys() ^ expected.keys()), "is missing or extra")
-    for path in (each for each in expected if each in actual):
+    for path in unequal(actual, expected):
         for mismatch in mismatches(actual[path], expected[path], tolerance):
             found[path] = mismatch.removeprefix("output").strip()
     return found
+
+
+def unequal(actual: Values, expected: Values) -> list[str]:
+    """The paths in both, but for tensors that are the same, as most of a cache is."""
+
+    def is_same(ours: Any, theirs: Any) -> bool:
+        are_tensors = isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)
+        return are_tensors and ours.dtype == theirs.dtype and ours.equal(theirs)
+
+    return [x for x in expected if x in actual and not is_same(actual[x], expected[x])]
 
 
 def summary(found: dict[str, str]) -> str:

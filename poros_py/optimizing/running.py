@@ -15,6 +15,7 @@ from poros_py.errors import PorosError
 from poros_py.graph.torch_private import true_float32
 from poros_py.optimizing.calls import Call, Flat, Kind
 from poros_py.optimizing.decoding import cached_tokens, is_step
+from poros_py.optimizing.digests import is_dense
 from poros_py.optimizing.parts import Interceptor, installed
 from poros_py.optimizing.results import Values, values_of
 
@@ -50,7 +51,7 @@ class Runner:
         self._buffers = [x for each in modules.values() for x in each.buffers(recurse=False)]
 
     def __call__(self, interceptors: Iterable[Interceptor]) -> Values:
-        written = [each for each in self._buffers if each.layout == torch.strided]
+        written = filter(is_dense, self._buffers)
         with (
             preserved(self._everything, written),
             installed(interceptors),

@@ -11,7 +11,7 @@ from torch import nn
 from poros_py.errors import PorosError
 from poros_py.optimizing import checking
 from poros_py.optimizing.calls import Kind
-from poros_py.optimizing.checking import Checker, tolerance_for
+from poros_py.optimizing.checking import Checker, is_lowered_by_auto, tolerance_for
 from poros_py.optimizing.compiling import StaysInPyTorch, compile_part
 from poros_py.optimizing.fingerprint import Fingerprint
 from poros_py.optimizing.parts import Part, Router
@@ -62,6 +62,7 @@ class Search:
         self._closed: set[Key] = set()
         """What stays in PyTorch with all of its children."""
         self._in_own_precision: set[Key] = set()
+        self._with_growing_cache: set[Key] = set()
         self._expected: Values | None = None
         self._unrepeatable: set[str] = set()
         self.in_pytorch: list[InPyTorch] = []
@@ -132,6 +133,7 @@ class Search:
             self._leave(key, "it is too small to gain from an engine of its own", True)
             return
         options = dict(self._options)
+        kind.is_step &= key not in self._with_growing_cache
         if key in self._in_own_precision:
             options["precision"] = None
         try:
@@ -142,9 +144,12 @@ class Search:
             self._candidates[key] = _Candidate(key, kind, part, fingerprint)
 
     def _reject(self, key: Key, reason: str, with_children: bool = False) -> None:
-        """Leaves a part that differs in PyTorch, unless a higher precision is yet to be tried."""
-        if self._options.get("precision") == "auto" and key not in self._in_own_precision:
+        """Leaves a part that differs in PyTorch, unless another way is yet to be tried."""
+        if is_lowered_by_auto(self._candidates[key].part):
             self._in_own_precision.add(key)
+            del self._candidates[key]
+        elif self._candidates[key].part.decoder and not with_children:
+            self._with_growing_cache.add(key)
             del self._candidates[key]
         else:
             self._leave(key, reason, with_children)
@@ -220,17 +225,18 @@ class Search:
             if not agrees:
                 return False
             is_rounding = differences(again, result, tolerance).keys() <= self._unrepeatable
-        if is_rounding and any(
-            is_a_choice(result.get(x), expected.get(x), tolerance) for x in found
-        ):
+        lowered = [each for each in candidates if is_lowered_by_auto(each.part)]
+        is_tie = any(is_a_choice(result.get(x), expected.get(x), tolerance) for x in found)
+        if is_rounding and is_tie and not lowered:
             self.verdict = (
                 "every call agrees with PyTorch, but a near tie falls the other way: "
                 + summary(found)
             )
             log.warning("poros_py: %s", self.verdict)
             return True
-        alone = [x for x in candidates if len(candidates) == 1 or self._differences([x])[1]]
-        for each in alone or [max(candidates, key=lambda x: x.part.findings.max_error)]:
+        suspects = (lowered if is_rounding else []) or candidates
+        alone = [x for x in suspects if len(suspects) == 1 or self._differences([x])[1]]
+        for each in alone or [max(suspects, key=lambda x: x.part.findings.max_error)]:
             self._reject(each.key, f"with it the run differs: {summary(found)}", is_rounding)
         return False
 
