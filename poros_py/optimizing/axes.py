@@ -69,6 +69,8 @@ class Axes:
         for position, tensor in self._tensors.items():
             is_sequence = tensor.ndim == 3 or (tensor.ndim == 2 and len(self._tensors) == 1)
             if is_sequence and tensor.is_floating_point():
+                if not {(position, n) for n in range(1, tensor.ndim)} <= set(self.free):
+                    return
                 if not self._has_cache:
                     yield [x for n in range(1, tensor.ndim) for x in self._guesses((position, n))]
                 elif tensor.shape[1] <= _LONG_CONTEXT:

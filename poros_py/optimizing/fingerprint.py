@@ -30,6 +30,8 @@ _INCIDENTAL = frozenset(
         *("_output_capturing_hooks_installed", "poros"),
     }
 )
+_SET_BY_SAVING = frozenset({"architectures", "dtype"})
+"""In a `transformers` configuration."""
 _MAX_ITEMS = 1000
 
 
@@ -78,7 +80,8 @@ class Contents:
         self.containers.append(own)
         names = self._names
         if not isinstance(value, nn.Module):
-            return {k: v for k, v in own.items() if k in names and k not in _INCIDENTAL}
+            unread = _INCIDENTAL | _SET_BY_SAVING if "model_type" in dir(value) else _INCIDENTAL
+            return {k: v for k, v in own.items() if k in names and k not in unread}
         bases = (each for each in type(value).__mro__ if each is not nn.Module)
         is_torchs = any(each.__module__.startswith("torch.nn") for each in bases)
         parts = {

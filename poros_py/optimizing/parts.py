@@ -66,6 +66,11 @@ class Interceptor(StandIn):
         original: Any = inspect.getattr_static(type(self.module), "forward")
         return original.__get__(self.module, type(self.module))  # type: ignore[no-any-return]
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads it."""
+        return self.__wrapped__.__code__
+
     @functools.cached_property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
