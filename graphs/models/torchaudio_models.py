@@ -70,6 +70,11 @@ def _waves(step: int, *channels: int) -> Callable[[int, int], Any]:
     return lambda batch, n: (torch.randn(batch, *channels, step * n),)
 
 
+def _tones(batch: int, n: int) -> Any:
+    """All noise gets the same score."""
+    return (torch.sin(torch.rand(batch, 1) * 3 * torch.arange(40 * n)),)
+
+
 def _frames(batch: int, n: int, extra: int = 0) -> Any:
     """Features, and the length of each row."""
     return torch.randn(batch, n + extra, 16), padding_mask(batch, n).sum(1)
@@ -95,7 +100,7 @@ _MODELS: dict[str, tuple[Callable[[], Any], Callable[[int, int], Any]]] = {
     "RNNT": (_transducer, lambda batch, n: (*_frames(batch, n, extra=2), *_tokens(batch, 3))),
     "SquimObjective": (
         lambda: models.squim_objective_model(16, 16, 16, 2, 16, 1, "LSTM", 7),
-        _waves(40),
+        _tones,
     ),
     "SquimSubjective": (
         lambda: models.SquimSubjective(_wav2vec2(), torch.nn.Linear(32, 8), Predictor(16, 5)),

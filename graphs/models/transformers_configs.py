@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import re
 from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from graphs.models.transformers_special import AFTERWARDS, GIVEN
+from graphs.models.transformers_special import AFTERWARDS, GIVEN, PARTS
 
 VOCABULARY = 128
 WORDS = range(10, 100)
@@ -62,13 +63,7 @@ _TOKEN = re.compile(r"\w+_token_(id|index)")
 def small_config(name: str, cut: Cut) -> PreTrainedConfig:
     config = AutoConfig.for_model(name, **copy.deepcopy(GIVEN.get(name, {})))
     _shrink(config, cut, {})
-    for path, value in AFTERWARDS.get(name, {}).items():
-        *parents, field = path.split(".")
-        target = config
-        for parent in parents:
-            target = getattr(target, parent)
-        setattr(target, field, value)
-    return config
+    return getattr(config, PARTS[name]) if name in PARTS else config
 
 
 def _shrink(config: PreTrainedConfig, cut: Cut, tokens: dict[int, int]) -> None:
@@ -102,6 +97,9 @@ def _shrink(config: PreTrainedConfig, cut: Cut, tokens: dict[int, int]) -> None:
     for name, value in changes.items():
         with contextlib.suppress(AttributeError):
             setattr(config, name, value)
+    for path, value in AFTERWARDS.get(config.model_type, {}).items():
+        *parents, name = path.split(".")
+        setattr(functools.reduce(getattr, parents, config), name, copy.deepcopy(value))
 
 
 def _token(old: int, tokens: dict[int, int]) -> int:

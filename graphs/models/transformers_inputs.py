@@ -207,6 +207,11 @@ def _sounds(config: Any, takes: set[str]) -> Iterator[Maker]:
                     return {"input_features": features.mT.contiguous() if last else features} | made
 
                 yield make
+    if {"input_features", "input_values"} <= takes:
+        yield lambda batch, n: {
+            "input_values": torch.randn(batch, 1, 320 * n),
+            "input_features": torch.randn(batch, n, 160),
+        }
     if "input_values" in takes:
         if "max_length" in vars(config) and "num_mel_bins" in vars(config):
             shape = config.max_length, config.num_mel_bins

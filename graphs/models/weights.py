@@ -10,6 +10,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import is_parametrized
 
 _STACKS = ("blocks", "layers", "blocks_token_only", "serial_blocks")
+_CODEBOOKS = ("embed", "embed_sum")
 
 
 @torch.no_grad()
@@ -20,6 +21,9 @@ def randomize(model: nn.Module) -> None:
     attention is an even average. Parameters with a design of their own, such as decay rates, stay.
     """
     for module in model.modules():
+        for name, table in module.named_buffers(recurse=False):
+            if name in _CODEBOOKS:
+                table.normal_()
         for name, weight in module.named_parameters(recurse=False):
             if not weight.is_floating_point() or not weight.numel() or is_parametrized(module):
                 continue
