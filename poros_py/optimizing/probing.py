@@ -77,7 +77,8 @@ def noting_assignments(module: nn.Module) -> Iterator[list[str]]:
     original = nn.Module.__setattr__
 
     def assign(owner: nn.Module, name: str, value: Any) -> None:
-        if id(owner) in paths and not is_derived(owner, name):
+        is_same = isinstance(value, torch.Tensor) and value is getattr(owner, name, None)
+        if id(owner) in paths and not is_same and not is_derived(owner, name):
             assigned.append(paths[id(owner)] + name)
         original(owner, name, value)
 

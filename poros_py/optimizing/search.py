@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from poros_py.errors import PorosError
@@ -41,6 +42,13 @@ def _is_cheap(module: nn.Module) -> bool:
     """Whether it is one of PyTorch's own, with no matmul or convolution of its own."""
     is_torchs = type(module).__module__.startswith("torch.nn.")
     return is_torchs and not isinstance(module, _WORTH_AN_ENGINE)
+
+
+def _is_glue(module: nn.Module, kind: Kind) -> bool:
+    """Such a module's sizes follow the data in ways that one run does not show."""
+    args, kwargs = kind.example.call()
+    lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list)]
+    return not list(module.parameters()) and any(torch.is_tensor(x) for each in lists for x in each)
 
 
 class Search:
@@ -131,6 +139,9 @@ class Search:
         path, module = key[0], self._modules[key[0]]
         if path and all(map(_is_cheap, module.modules())):
             self._leave(key, "it is too small to gain from an engine of its own", True)
+            return
+        if path and _is_glue(module, kind):
+            self._leave(key, "it has no weights and takes a list, as pre- and postprocessing do")
             return
         options = dict(self._options)
         kind.is_step &= key not in self._with_growing_cache

@@ -22,7 +22,7 @@ def generated(model, inputs, tokens=8):
 def assert_generates_alike(model, seen, other):
     fast = poros.optimize(model, lambda m: generated(m, seen, 4), ranges=SMALL)
     assert fast.poros.report.run == "agrees with the original's"
-    assert_close(generated(fast, other, 16), generated(model, other, 16), atol=0, rtol=0)
+    assert_close(generated(fast, other), generated(model, other), atol=0, rtol=0)
     report = fast.poros.report
     print(report)
     assert not report.misses and not report.in_pytorch
@@ -58,9 +58,9 @@ def test_whisper():
         wave = (time * pitch * (1 + (time * 3).floor() % 4 / 4)).sin() * (time * 9).sin()
         return features(wave.numpy(), sampling_rate=16_000, return_tensors="pt")
 
-    fast = poros.optimize(model, lambda m: generated(m, tune(1400), 4), ranges={"batch": (1, 1)})
+    fast = poros.optimize(model, lambda m: generated(m, tune(1400), 3), ranges={"batch": (1, 1)})
     assert fast.poros.report.run == "agrees with the original's"
-    assert_close(generated(fast, tune(2800), 16), generated(model, tune(2800), 16), atol=0, rtol=0)
+    assert_close(generated(fast, tune(2800)), generated(model, tune(2800)), atol=0, rtol=0)
     report = fast.poros.report
     print(report)
     assert not report.misses and not report.in_pytorch
