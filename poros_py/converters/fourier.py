@@ -73,7 +73,7 @@ def _along(parts: Parts, axis: int, length: int, sign: int, half: str | None) ->
     wanted = bins if half == "input" else length
     parts = tuple(x.movedim(axis, -1) for x in parts)
     if not statically_known_true(parts[0].shape[-1] <= wanted):
-        parts = tuple(x[..., :wanted] for x in parts)
+        parts = tuple(x.narrow(-1, 0, torch.sym_min(x.shape[-1], wanted)) for x in parts)
     if half == "input":  # Each frequency stands for its mirror image too, unless it is its own.
         copies = 2.0 - (torch.arange(parts[0].shape[-1]) * 2 % length == 0).float()
         parts = tuple(x * copies for x in parts)

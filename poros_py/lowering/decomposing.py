@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from poros_py.errors import Unsupported, first_line
@@ -86,7 +86,8 @@ class Decomposer:
             guards = self._recorder.take({}, self._ranges)
         assert callable(node.target)
         for guard, sizes in _witnesses(guards, self._ranges):
-            if not _agree(functools.partial(call, node.target), traced, _samples(node, sizes)):
+            runner = _ShapeChecker(traced, sizes)
+            if not _agree(functools.partial(call, node.target), runner.run, _samples(node, sizes)):
                 return Unsupported(f"its decomposition holds only where {guard.text}")
         return traced
 
@@ -152,7 +153,27 @@ def _samples(node: Node, sizes: Sizes) -> list[Any]:
     return [sample(leaf) for leaf in leaves if isinstance(leaf, Node | Symbolic)]
 
 
-def _agree(original: Definition, traced: GraphModule, operands: list[Any]) -> bool:
+class _ShapeChecker(Interpreter):
+    """Runs a trace, and fails where a tensor has not the shape that was traced for these sizes.
+
+    Converters build from those shapes, so right values alone do not show that a trace holds.
+    """
+
+    def __init__(self, traced: GraphModule, sizes: Sizes) -> None:
+        super().__init__(traced)
+        self._sizes = sizes
+
+    def run_node(self, n: Node) -> Any:
+        value, example = super().run_node(n), n.meta.get("val")
+        if isinstance(value, torch.Tensor) and isinstance(example, torch.Tensor):
+            for found, size in zip(value.shape, example.shape, strict=True):
+                expr = sympy.sympify(size)
+                if expr.free_symbols <= self._sizes.keys() and found != evaluate(expr, self._sizes):
+                    raise ValueError(f"{n.target} gives a size of {found}, not {expr}")
+        return value
+
+
+def _agree(original: Definition, traced: Definition, operands: list[Any]) -> bool:
     """Whether the trace gives the op's own results on these operands.
 
     Most guards only chose a shortcut, which running both where one is broken shows.

@@ -12,6 +12,7 @@ def batches(*shape):
     return (poros.Input(min=(1, *shape), opt=(2, *shape), max=(4, *shape)),)
 
 
+@pytest.mark.slow
 def test_one_axis():
     def model(x):
         z = torch.complex(x, x.flip(-1))
@@ -23,6 +24,7 @@ def test_one_axis():
     check(model, batches(6, 9))
 
 
+@pytest.mark.slow
 def test_a_fourier_layer():
     weight = torch.randn(2, 3, 3, 3, dtype=torch.complex64)
 
@@ -35,14 +37,22 @@ def test_a_fourier_layer():
     check(model, batches(2, 8, 8))
 
 
+@pytest.mark.slow
 def test_a_length_that_varies():
     tokens = poros.Input(min=(2, 2, 4), opt=(2, 7, 4), max=(2, 40, 4))
-    check(lambda x: (fft.fftn(x, dim=(1, 2)).real, fft.rfft(x, 16, 1)), (tokens,))
+    check(
+        lambda x: (fft.fftn(x, dim=(1, 2)).real, fft.rfft(x, 16, 1), fft.irfft(x, 6, 1)), (tokens,)
+    )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1500, 4096])
 def test_a_long_transform_goes_by_its_factors(length):
     check(lambda x: (fft.rfft(x), fft.irfft(fft.rfft(x) * 1j)), (torch.randn(2, length),))
+
+
+def test_a_real_transform_and_its_inverse():
+    check(lambda x: (fft.rfft2(x), fft.irfft2(fft.rfft2(x) * 2j, s=(4, 5))), (torch.randn(4, 5),))
 
 
 def test_a_long_prime_falls_back():
@@ -66,6 +76,7 @@ def test_there_and_back():
     check(model, batches(250))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
