@@ -99,7 +99,7 @@ WEIGHT_ONLY = {
 }
 
 
-@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("precision", [None, pytest.param("fp16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", WEIGHT_ONLY)
 def test_an_8_bit_weight_stays_small(name, precision, tmp_path):
     model, x = Stored(*WEIGHT_ONLY[name]), torch.randn(4, 1024)

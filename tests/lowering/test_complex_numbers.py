@@ -17,6 +17,7 @@ def test_a_rotary_embedding_is_one_engine_with_nothing_around_it():
     assert [step.op for step in executable.program.block.steps] == [0]
 
 
+@pytest.mark.slow
 def test_arithmetic():
     def model(x):
         z = torch.view_as_complex(x)
@@ -29,6 +30,7 @@ def test_arithmetic():
     check(model, (PAIRS,))
 
 
+@pytest.mark.slow
 def test_functions():
     def model(x):
         z = torch.view_as_complex(x)
@@ -40,6 +42,7 @@ def test_functions():
     check(model, (PAIRS,))
 
 
+@pytest.mark.slow
 def test_moves_sums_and_products():
     def model(x):
         z = torch.view_as_complex(x)

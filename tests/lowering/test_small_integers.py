@@ -26,6 +26,7 @@ def test_arithmetic_wraps(dtype):
     check(model, (whole_range(dtype), whole_range(dtype).flip(1)))
 
 
+@pytest.mark.slow
 @each_dtype
 def test_moves_and_reductions(dtype):
     def model(x):
