@@ -20,6 +20,7 @@ from poros_py.capture.functional import made_functional
 from poros_py.capture.numbering import Numbering
 from poros_py.capture.phases import Explorer, SpyRead
 from poros_py.capture.prune_guards import prune_guards
+from poros_py.capture.quantized import settled_quantizers
 from poros_py.capture.recurrent import retraced
 from poros_py.capture.retracing import functionalized
 from poros_py.capture.session import Phase, Reorder, Session, Variables, keys_of
@@ -242,6 +243,7 @@ class Tracer:
         reachable = self._variables.reachable
         with (
             eager_paths.modules_as_in_eager(reachable),
+            settled_quantizers(reachable),
             eager_paths.answering_as_in_eager(reachable) if self._asks else nullcontext(),
             symbolic_conversions(reachable) if self._converts_symbolically else nullcontext(),
         ):

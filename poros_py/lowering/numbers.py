@@ -108,6 +108,10 @@ class _Rewriter:
             sizes = [Symbolic(n) if isinstance(n, sympy.Basic) else n for n in self._type.shape]
             made = self._call(aten.expand.default, self._type, self._tensor(value, dtype), sizes)
             made = self._call(aten.clone.default, self._type, made)
+        elif packet is aten.narrow and scalars.keys() == {"start"} and self._is_shaped_by_inputs():
+            if not all(each.name.startswith("size(") for each in type_of(given["self"]).symbols):
+                return
+            made = self._gathered(given["self"], given["dim"], given["start"], given["length"])
         elif packet is aten.masked_fill:
             value = self._tensor(given["value"], dtype)
             made = self._call(aten.where.self, self._type, given["mask"], value, given["self"])
@@ -121,6 +125,15 @@ class _Rewriter:
 
     def _is_shaped_by_inputs(self) -> bool:
         return all(symbol.name.startswith("size(") for symbol in self._type.symbols)
+
+    def _gathered(self, x: Node, dim: int, start: Node, length: Any) -> Node:
+        """`narrow`, whose start may count from the end."""
+        type, size = TensorType(torch.int64, (self._type.shape[dim],)), type_of(x).shape[dim]
+        places = self._call(aten.arange.default, type, length)
+        places = self._call(aten.add.Tensor, type, places, self._tensor(start, torch.int64))
+        size = size if isinstance(size, int) else Symbolic(size)
+        places = self._call(aten.remainder.Scalar, type, places, size)
+        return self._call(aten.index_select.default, self._type, x, dim, places)
 
     def _pointwise(self, packet: Any, given: dict[str, Any]) -> Node:
         x, others = given["self"], [given[n] for n in ("other", "min", "max") if n in given]
