@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from poros_py.graph.in_place import remove_unobserved_writes
-from poros_py.graph.torch_private import OpOverload, schema_of, storage_id
+from poros_py.graph.torch_private import OpOverload, is_vmap_call, schema_of, storage_id
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ def made_functional(program: ExportedProgram) -> bool:
     """Takes the writes out of the program, in place. False if it must be traced again instead."""
     modules = [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
-    if _reveal_aliases(nodes) or any(map(_needs_retracing, nodes)):
+    if any(map(is_vmap_call, nodes)) or _reveal_aliases(nodes) or any(map(_needs_retracing, nodes)):
         return False
     return all(remove_unobserved_writes(module.graph) for module in modules)
 

@@ -37,6 +37,7 @@ from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
 from poros_py.graph.torch_private import (
     export_repairs,
+    is_vmap_call,
     quiet_fake_failures,
     storage_id,
     untrack_inputs,
@@ -181,7 +182,7 @@ class Tracer:
                 is_cast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
                 if not made_functional(program) or is_cast:
                     # A second trace drops unused ops, whose sizes the model may have read.
-                    if session.recorder:
+                    if session.recorder and not any(map(is_vmap_call, program.graph.nodes)):
                         traces.append(self._weights.imported(program, importer, types)[0])
                     program = retraced(program, functionalized)
         except PorosError:

@@ -177,6 +177,11 @@ def on_data_dependent_error(record: Callable[[Exception], None]) -> None:
     env._make_data_dependent_error = make_and_record
 
 
+def is_vmap_call(node: torch.fx.Node) -> bool:
+    """Whether it is a step of `torch.vmap`, which only a second trace turns into plain ops."""
+    return getattr(node.target, "__module__", "") == "torch._functorch.predispatch"
+
+
 def is_fake(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, fake_tensor.FakeTensor)
 

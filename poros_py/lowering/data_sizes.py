@@ -13,13 +13,15 @@ from torch.fx.node import map_aggregate
 
 from poros_py.graph.symbols import Dim, Range, Ranges, Symbolic, bounds, plain, size_symbol
 from poros_py.graph.torch_private import OpOverload, assert_scalar, pytree, size_functions
-from poros_py.graph.types import MASK_DTYPES, TensorType, tensor_types, type_of
+from poros_py.graph.types import MASK_DTYPES, TensorType, named_arguments, tensor_types, type_of
 
 aten = torch.ops.aten
+Min, Max = size_functions.Min, size_functions.Max
 
 GUESSED_BOUND = 2**14
 """For a size that nothing bounds, such as a sum of durations."""
 
+_ENDLESS = 2**62
 _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     **{op: op for op in (operator.add, operator.sub, operator.mul, operator.neg)},
     operator.floordiv: size_functions.FloorDiv,
@@ -28,8 +30,8 @@ _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
         size_functions.IntTrueDiv if a.is_integer and b.is_integer else size_functions.FloatTrueDiv
     )(a, b),
     torch.sym_float: size_functions.ToFloat,
-    torch.sym_min: size_functions.Min,
-    torch.sym_max: size_functions.Max,
+    torch.sym_min: Min,
+    torch.sym_max: Max,
     torch.sym_sum: lambda *terms: sympy.Add(*pytree.tree_leaves(terms)),
     operator.ge: sympy.Ge,
     operator.gt: sympy.Gt,
@@ -59,7 +61,7 @@ class DataSizes:
         self._ranges = ranges
         self.made: dict[sympy.Symbol, DataSize] = {}
         self.makers: set[Node] = set()
-        self._symbols: dict[sympy.Expr, sympy.Symbol] = {}
+        self._symbols: dict[sympy.Expr, sympy.Expr] = {}
         """Ours, by the trace's expression for the size."""
         self._dims: dict[Dim, Dim] = {}
         self._numbers: dict[Node, Any] = {}
@@ -119,6 +121,8 @@ class DataSizes:
             for axis, dim in enumerate(type.shape):
                 if isinstance(dim, int) or dim in self._dims:
                     continue
+                if node.target is aten.slice.Tensor and not self._is_known(self._renamed(dim)):
+                    self._note_slice(node, dim)
                 ours = self._renamed(dim)
                 # A sum is a size of its own: any of its parts may be empty while it is not.
                 is_sum = ours.is_Add and len(ours.free_symbols & self.made.keys()) > 1
@@ -130,6 +134,18 @@ class DataSizes:
                     symbol = size_symbol(f"{node.name}, {axis} by data")
                     self.made[symbol] = self._bounded(node, axis, dim, ours)
                     self._dims[dim] = self._symbols[dim] = symbol
+
+    def _note_slice(self, node: Node, dim: Any) -> None:
+        """PyTorch 2.11 makes a new symbol for `x[:5]`, though it follows from the size of `x`."""
+        given = named_arguments(node)
+        start, end = given["start"] or 0, _ENDLESS if given["end"] is None else given["end"]
+        if dim.is_Symbol and given["step"] == 1 and type(start) is type(end) is int:
+            size = self.type(given["self"]).shape[given["dim"]]
+            first, last = (
+                size if n >= _ENDLESS else Min(n, size) if n >= 0 else Max(size + n, 0)
+                for n in (start, end)
+            )
+            self._symbols[dim] = Max(last - first, 0)
 
     def _is_known(self, expr: Any) -> bool:
         return all(each in self._ranges or each in self.made for each in expr.free_symbols)

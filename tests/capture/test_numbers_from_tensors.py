@@ -18,7 +18,7 @@ def assert_in_one_engine(function, x, example=BATCH):
 
 def test_a_number_from_a_weight():
     def model(x):
-        return x + x.new_full((x.shape[0], 1), STRIDES[1]), x.abs() ** (STRIDES[0].item() / 16)
+        return x + x.new_full((x.shape[0], 1), STRIDES[1]), x * (STRIDES[0].item() / 16)
 
     assert_in_one_engine(model, torch.randn(3, 4))
 
