@@ -47,6 +47,7 @@ nav:
   - Running:
       - docs/deploying.md
       - docs/speed.md
+      - docs/dynamic-shapes.md
       - docs/scaling.md
   - Paddle:
       - docs/paddle.md

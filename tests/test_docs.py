@@ -13,7 +13,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import poros_py
 from benchmarks import page
+from graphs.paddle.detection import multiclass_nms
 from graphs.paddle.samples import dynamic_input
 from poros_py.backend import backend
 from poros_py.cli import app
@@ -84,6 +86,24 @@ def test_commands(line):
         assert result.exit_code == 2 and "timing needs a GPU" in result.stderr, result.output
     else:
         assert result.exit_code == 0, result.output
+
+
+@pytest.mark.slow
+def test_the_example_of_a_detector(tmp_path, monkeypatch):
+    def detector(paddle, image, scale_factor):
+        corners = image[:, :2].reshape([1, 2, -1]).transpose([0, 2, 1]).cumsum(1) / scale_factor
+        boxes = paddle.concat([corners, corners + 0.25], 2)
+        rows, _, counts = multiclass_nms(paddle, boxes, image[:, 2:].reshape([1, 1, -1]))
+        return {"rows": rows, "counts": counts}
+
+    image, scale_factor = torch.linspace(0.5, 1, 12).reshape(1, 3, 2, 2), torch.ones(1, 2)
+    saved = record(PaddleCase("docs-detector", detector, (image, scale_factor)))
+    monkeypatch.chdir(tmp_path)
+    Path("ppyoloe").mkdir()
+    shutil.copy(saved.model, "ppyoloe/model.json")
+    (example,) = blocks("py", ROOT / "docs" / "paddle.md")
+    exec(example, names := {"poros": poros_py, "image": image, "scale_factor": scale_factor})
+    assert names["rows"].shape == (4, 6) and names["counts"].tolist() == [4]
 
 
 def test_the_pages_have_examples_in_the_form_that_these_tests_find():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,15 @@ assert torch.compile(lambda x: x.relu() + 1, backend="poros")(torch.ones(2)).tol
 def make():
     return torch.nn.Conv2d(2, 2, 3), (torch.randn(1, 2, 5, 5),)
 """
+AFTER_THE_README = """
+print(poros.__file__)
+report = fast.poros.report
+assert report.engine_calls >= 20 and not report.misses, report
+assert torch.equal(*(m.generate(**prompt, max_new_tokens=8) for m in (fast, gpt2)))
+loaded = poros.load("resnet.poros")
+assert loaded.report.engines and not loaded.report.fallbacks
+poros.testing.assert_matches(loaded(images), resnet(images), relative_l2=1e-2)
+"""
 
 
 def run(*command, **settings):
@@ -46,8 +56,10 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_the_installed_command_works(package, tmp_path):
+@pytest.fixture(params=[wheel, git_url])
+def installed(request, tmp_path):
+    """The folder that it is installed in, and the settings to run a command far from both."""
+    package = request.param
     source, site, elsewhere = tmp_path / "source", tmp_path / "my site", tmp_path / "elsewhere"
     caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(CHECKOUT / "poros_py", source / "poros_py", ignore=caches)
@@ -59,15 +71,29 @@ def test_the_installed_command_works(package, tmp_path):
     assert [file for file in files if not (site / file).is_file()] == []
 
     elsewhere.mkdir()
-    (elsewhere / "model.py").write_text(MODEL)
     # The dependencies may be on PYTHONPATH, so the install goes before them.
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    command = (site / "bin" / "poros", "check", "model:make", "--json")
-    done = run(*command, cwd=elsewhere, env={**os.environ, "PYTHONPATH": path})
+    return site, {"cwd": elsewhere, "env": {**os.environ, "PYTHONPATH": path}}
+
+
+def test_the_installed_command_works(installed):
+    site, settings = installed
+    (settings["cwd"] / "model.py").write_text(MODEL)
+    done = run(site / "bin" / "poros", "check", "model:make", "--json", **settings)
     result = json.loads(done.stdout)
     assert result["matches"] and len(result["report"]["engines"]) == 1
     assert str(site / "poros_py" / "__init__.py") in done.stderr
     assert "backend: 1 engine" in done.stderr
+
+
+@pytest.mark.downloads
+def test_the_readmes_examples_run_and_are_right(installed):
+    site, settings = installed
+    readme = (CHECKOUT / "README.md").read_text(encoding="utf-8")
+    examples = re.findall(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    (settings["cwd"] / "example.py").write_text("\n".join([*examples, AFTER_THE_README]))
+    done = run(sys.executable, "example.py", **settings)
+    assert str(site / "poros_py" / "__init__.py") in done.stdout
 
 
 def test_the_example_package_adds_its_converter(tmp_path, poros_device):

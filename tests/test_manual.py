@@ -7,11 +7,12 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
-from junitparser import JUnitXml
 
 ROOT = Path(__file__).parents[1]
+NUMBER = re.compile(r"\d[\d.,]*\d(?:e-\d+)?|\de-\d+")
 
 
 def page(name):
@@ -50,6 +51,27 @@ def test_the_readme_lists_every_page():
     assert pages <= set(re.findall(r"\((docs/[\w-]+\.md)\)", page("README.md")))
 
 
+def test_the_readmes_figures_are_those_of_the_pages_that_it_links_to():
+    figures = page("README.md").split("## Figures")[1].split("\n## ")[0].split("\n- ")[1:]
+    assert len(figures) > 3
+    for figure in figures:
+        text = "".join(map(page, re.findall(r"\((docs/[\w-]+\.md)", figure)))
+        assert set(NUMBER.findall(figure)) <= set(NUMBER.findall(text)), figure
+
+
+def test_commands_name_targets_modules_and_flags_that_exist():
+    pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
+    text = "".join(map(page, pages))
+    targets = set(re.findall(r"(?:^|`)make ([\w-]+)(?=`| +#| +ARGS)", text, re.MULTILINE))
+    assert {"test"} < targets <= set(re.findall(r"^([\w-]+):", page("Makefile"), re.MULTILINE))
+    for module, rest in re.findall(r"python -m ([\w.]+)([^`#\n]*)", text):
+        path = ROOT / module.replace(".", "/")
+        files = [*path.glob("*.py")] if path.is_dir() else [path.with_suffix(".py")]
+        code = "".join(map(page, files))
+        for flag in re.findall(r" --([\w-]+)", rest):
+            assert re.search(rf'"--{flag}"|\b{flag}: Annotated', code), (module, flag)
+
+
 def test_the_paths_in_the_contributors_guide_exist():
     paths = re.findall(r"`([\w.]+/[\w./]*)`", page("CONTRIBUTING.md"))
     assert len(paths) > 10 and [path for path in paths if not (ROOT / path).exists()] == []
@@ -59,6 +81,7 @@ def test_the_paths_in_the_contributors_guide_exist():
     ("words", "name"),
     [
         ("dynamic shapes", "compiling"),
+        ("KV cache", "optimize"),
         ("troubleshooting", "troubleshooting"),
         ("environment variables", "environment"),
     ],
@@ -87,7 +110,7 @@ def test_shards_cover_a_suite_once_and_merge(tmp_path, monkeypatch):
     lines = re.findall(r"^(?:pytest|junitparser) .*", page("docs/scaling.md"), re.MULTILINE)
     commands = [[sys.executable, "-m", *shlex.split(line, comments=True)] for line in lines]
     assert [subprocess.run(each, cwd=tmp_path).returncode for each in commands] == [0, 1, 0, 1]
-    suites = list(JUnitXml.fromfile(str(tmp_path / "all.xml")))
-    passed = [(case.name[8:-1], case.is_passed) for suite in suites for case in suite]
+    merged = ElementTree.parse(tmp_path / "all.xml")
+    passed = [(x.get("name")[8:-1], x.find("failure") is None) for x in merged.iter("testcase")]
     assert sorted(passed) == [("exp", True), ("rand_like", False), ("relu", True), ("tanh", True)]
-    assert all("poros_worst_error" in [x.name for x in suite.properties()] for suite in suites)
+    assert len(merged.findall("testsuite/properties/property[@name='poros_worst_error']")) == 2
