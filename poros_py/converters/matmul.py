@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from poros_py.network import Network, Tensor, Unsupported, converter, trt
+from poros_py.network import Network, Tensor, Unsupported, converter
 from poros_py.network.registry import decomposition
 
 aten = torch.ops.aten
@@ -82,27 +82,8 @@ def pdist(x: torch.Tensor, p: float = 2.0) -> Any:
     return torch.linalg.vector_norm(x.index_select(0, first) - x.index_select(0, second), p, dim=1)
 
 
-def accumulated_in_float32(net: Network, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
-    """An fp16 matmul between casts, which TensorRT makes one fp16 kernel with float32 sums.
-
-    A weight is cast by a layer too. Were it a float32 constant, matmuls of one input would be
-    merged first, into a TF32 kernel of half the speed.
-    """
-    first, second = (
-        net.add("cast", x, trt.float32, shape=x.shape, dtype=torch.float32)
-        for x in net.aligned(a, b)
-    )
-    is_exact, net.exact_float32 = net.exact_float32, False  # TF32 holds fp16 exactly.
-    try:
-        return net.matmul(first, second, transpose_b).to(torch.float16)
-    finally:
-        net.exact_float32 = is_exact
-
-
 def matrix_product(net: Network, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
     """`Network.matmul`, for integers too."""
-    if a.dtype == torch.float16 and net.accumulates_fp32:
-        return accumulated_in_float32(net, a, b, transpose_b)
     if a.dtype.is_floating_point:
         return net.matmul(a, b, transpose_b)
     terms = a.unsqueeze(-2) * (b if transpose_b else b.transpose(-1, -2)).unsqueeze(-3)

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions in true float32, despite TF32_IGNORES_FLAG."""
+"""Matmuls and convolutions in true float32, despite TF32_IGNORES_FLAG, and float32 sums."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from poros_py.network.binding import IS_RTX
+from poros_py.network.binding import IS_RTX, trt
 from poros_py.network.size import Size
 from poros_py.network.tensor import Tensor
 from poros_py.network.weight_parts import WeightParts, step_by_output
@@ -39,7 +39,10 @@ def exact_matmul(product: Product, a: Tensor, b: Tensor, summed: Summed) -> Tens
 
     A high part passes through that whole and a low part holds the rest; low times low is
     negligible. The other three are one longer matmul, which avoids SHARED_MATMUL_OPERAND.
+    An fp16 matmul accumulates in float32 if the network asks for that.
     """
+    if a.dtype == torch.float16 and a.net.accumulates_fp32:
+        return _accumulated_in_float32(product, a, b)
     if not _needs_split(a):
         return product(a, b)
     first = _Operand(a, ("low", "high", "high"), summed.first, _matmul_parts)
@@ -75,6 +78,16 @@ def exact_convolution(product: Product, x: Tensor, kernel: Tensor, groups: int) 
         return x_high.slice(1, *span) if span else x_high
 
     return corrections + _in_pieces(product, channels, weights("leading"), x.shape[1], terms)
+
+
+def _accumulated_in_float32(product: Product, a: Tensor, b: Tensor) -> Tensor:
+    """An fp16 matmul between casts, which TensorRT makes one fp16 kernel with float32 sums.
+
+    A weight is cast by a layer too. Were it a float32 constant, matmuls of one input would be
+    merged first, into a TF32 kernel that reads twice the bytes.
+    """
+    wide = (x.net.add("cast", x, trt.float32, shape=x.shape, dtype=torch.float32) for x in (a, b))
+    return product(*wide).to(torch.float16)
 
 
 def _needs_split(x: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from poros_py.graph.metadata import key_of
 from poros_py.graph.symbols import Sizes
-from poros_py.graph.types import tensor_types
+from poros_py.graph.types import tensor_types, type_of
 from poros_py.lowering.precision import multiplies, op_name
 from poros_py.overrides import Overrides
 from poros_py.verification.emulation import Casts
@@ -22,7 +22,6 @@ HEADROOM = 4
 """Once something overflows, so may what is this close to it, on the next input."""
 _TERMS_PER_ELEMENT = 200
 """Tensor cores add about so many products in the time that memory takes for one element."""
-_MATMULS = frozenset({"addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm"})
 # fmt: off
 _KEEP_VALUES = frozenset({
     "alias", "cat", "chunk", "clone", "contiguous", "detach", "dropout", "expand", "flatten",
@@ -127,9 +126,9 @@ class Costs:
         return sum(work * (level if multiplies(op) else others) for op, work in self._work.items())
 
 
-def is_matmul(op: Node) -> bool:
-    """Whether it is one that `accumulate_fp32` changes."""
-    return op_name(op) in _MATMULS
+def sums_in_fp16(op: Node) -> bool:
+    """Whether TensorRT may add its fp16 products in fp16, which `accumulate_fp32` prevents."""
+    return multiplies(op) and ("conv" not in op_name(op) or len(type_of(op).shape) == 5)
 
 
 def terms_of(op: Node, sizes: Sizes) -> int:

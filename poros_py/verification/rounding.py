@@ -20,9 +20,9 @@ from poros_py.verification.raising import (
     Cure,
     Level,
     cures,
-    is_matmul,
     overflows,
     roundings,
+    sums_in_fp16,
     taken,
     terms_of,
 )
@@ -83,7 +83,7 @@ class RoundingSearch:
         precision = resolved(self._options, overrides).precision
         if precision in ("fp32", "tf32"):
             return False
-        matmuls = [op for op in self._emulator.ops if is_matmul(op)]
+        matmuls = [op for op in self._emulator.ops if sums_in_fp16(op)]
         if any(x.dtype == torch.float16 for op in matmuls for x in tensor_types(op)):
             return True  # The model is in fp16 itself, and PyTorch accumulates in float32.
         narrowed = self._emulator.casts(overrides).narrowed.intersection(matmuls)
