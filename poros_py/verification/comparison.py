@@ -133,7 +133,7 @@ def _float_difference(actual: torch.Tensor, expected: torch.Tensor, limit: Toler
         return _worst("differs", wrong, gap - allowed, actual, expected)
     beyond_floor = (gap.norm() - limit.atol * math.sqrt(gap.numel())).clamp(min=0)
     if (error := _ratio(beyond_floor, size.norm())) > limit.relative_l2:
-        return f"has a relative L2 error of {error:.1e}, above {limit.relative_l2:.0e}"
+        return f"has a relative L2 error of {error:.3g}, above {limit.relative_l2:g}"
     return None
 
 

@@ -1,6 +1,7 @@
 """Compares an executable with its source. On a mismatch, finds the ops at fault and fixes them."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -57,15 +58,13 @@ class Finding(NamedTuple):
     """How an executable did on a trial."""
 
     executable: Executable
+    overrides: Overrides
+    """What a repair starts from."""
     trial: Trial
     actual: Any
     text: str
     """The mismatch, if there is one."""
     excess: float = 0.0
-
-    @property
-    def overrides(self) -> Overrides:
-        return self.executable.program.overrides
 
     def __str__(self) -> str:
         return f"at inputs ({describe(self.trial.inputs)}), {self.text}"
@@ -106,6 +105,11 @@ class Verifier:
         self._rounding = None
         return executable
 
+    def rebuilt(self, finding: Finding, overrides: Overrides) -> Search:
+        """Builds under other overrides, and repairs in that build any rounding in the finding."""
+        repaired = yield from self._for_rounding(finding._replace(overrides=overrides))
+        return repaired or (yield from self._built(overrides))
+
     def first_mismatch(self, executable: Executable, more: Iterable[Trial] = ()) -> Finding | None:
         """Runs the trials until one differs, and repairs nothing. It fills `agreement`."""
         self.agreement = []
@@ -119,18 +123,18 @@ class Verifier:
 
     def _compared(self, executable: Executable, trial: Trial) -> Finding:
         say(f"Comparing with the source at {describe(trial.inputs)}")
+        finding = functools.partial(Finding, executable, executable.program.overrides, trial)
         try:
             with without_tensorrts_noise():
                 actual = trial.actual(executable, self._states.values())
         except torch.OutOfMemoryError:
             raise
         except (PorosError, RuntimeError, IndexError) as error:
-            return Finding(executable, trial, None, f"the compiled model fails: {error}", math.inf)
+            return finding(None, f"the compiled model fails: {error}", math.inf)
         found = [list(mismatches(actual, trial.expected, x)) for x in self._tolerances(trial)]
         if not all(found):
-            return Finding(executable, trial, actual, "")
-        text = "; ".join(found[0][:3])
-        return Finding(executable, trial, actual, text, self._excess(trial, actual))
+            return finding(actual, "")
+        return finding(actual, "; ".join(found[0][:3]), self._excess(trial, actual))
 
     def _tolerances(self, trial: Trial) -> list[Tolerance]:
         """A result must be within one. A tight tolerance was chosen for the user's own values."""

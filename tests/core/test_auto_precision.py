@@ -14,19 +14,6 @@ from poros_py.verification.trial import Trials
 from poros_py.verification.verifier import TOLERANCES, Verifier
 
 
-@pytest.fixture
-def builds(monkeypatch):
-    """The overrides of each build."""
-    seen, attempt = [], Compilation._attempt
-
-    def counted(self, asked):
-        seen.extend(asked.values())
-        return attempt(self, asked)
-
-    monkeypatch.setattr(Compilation, "_attempt", counted)
-    return seen
-
-
 def error_of(compiled, model, *inputs):
     return errors(compiled(*inputs), model(*inputs))[1]
 
