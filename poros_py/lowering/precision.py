@@ -41,6 +41,7 @@ MATMULS_AND_CONVOLUTIONS = frozenset({
     "conv1d", "conv2d", "conv3d", "convolution", "_convolution", "conv_transpose1d",
     "conv_transpose2d", "conv_transpose3d", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm",
     "einsum", "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu",
+    "_grouped_mm", "grouped_mm_fallback",
 })
 _WIDE = frozenset({
     "pow", "square", "exp", "exp2", "expm1", "sinh", "cosh", "tan", "reciprocal", "rsqrt", "log",

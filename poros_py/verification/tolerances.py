@@ -23,7 +23,9 @@ TOLERANCES = {
 }
 ANY_VALUES = Tolerance(atol=math.inf, strays=1.0)
 AUTO_TOLERANCE = 1e-2
-_QUANTIZES = re.compile(r"pd_op\.(\w+_)?quantize_")
+_QUANTIZES = re.compile(
+    r"(pd_op|aten|quantized_decomposed)[.:]+_?(\w+_)?(quantize_|fake_quant|fused_moving_avg_obs)"
+)
 
 
 def coarsest_precision(captured: CapturedModel, index: int = 0) -> str:
@@ -49,7 +51,7 @@ def _own_half(nodes: Sequence[Node]) -> str | None:
 
 
 def _quantizes_activations(nodes: Sequence[Node]) -> bool:
-    """Whether a Paddle op rounds values that depend on the inputs. Rounded weights are exact."""
+    """Whether an op rounds values that depend on the inputs. Rounded weights are exact."""
     computed: set[Node] = set()
     for node in nodes:
         if node.op == "placeholder" or not computed.isdisjoint(node.all_input_nodes):
