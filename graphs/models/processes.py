@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 
+import torch
+
 from graphs.models.judging import cpu_seconds
 from graphs.models.results import Outcome, Stage, Verdict
 from poros_py.builder.workers import end_idle_workers
@@ -104,6 +106,7 @@ def _child(judge: Judge, model: str, gpu: str | None, seconds: int, pipe: Connec
     faulthandler.register(signal.SIGXCPU, 2, chain=True)
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    torch.set_num_threads(1)  # Remakes PyTorch's thread pool, which threads would race to do.
     warnings.simplefilter("ignore")
     try:
         for step in judge(model):
