@@ -18,7 +18,7 @@ from poros_py.program import EngineSpec
 from poros_py.runtime.executable import Executable
 from poros_py.verification.samples import served_sizes, sizes_to_try
 from poros_py.verification.trial import SourceFails, Trials
-from poros_py.verification.verifier import Verifier
+from poros_py.verification.verifier import Finding, Verifier
 
 
 def built(nodes: Sequence[Node], overrides: Overrides, options: Options) -> Search:
@@ -40,21 +40,23 @@ def verified(
 ) -> Search:
     """Settles on an executable that verifies in every profile."""
 
-    def mismatch(pinned: Executable) -> str:
+    def mismatch(pinned: Executable) -> Finding | str | None:
         try:
             more = trials.at(_sizes_of_profiles(trials.variant, pinned))
-            finding = verifier.first_mismatch(pinned, more)
+            return verifier.first_mismatch(pinned, more)
         except SourceFails as error:
             return str(error).partition("; ")[0]
-        return str(finding or "")
 
     overrides = executable.program.overrides
     wanted = overrides.profiles
     if any(spec.pinned or spec.warm for spec in executable.program.engines):
-        if not mismatch(executable):
+        if not (finding := mismatch(executable)):
             return executable
         overrides = dataclasses.replace(overrides, profiles=Profiles())
-        executable = yield from around_failures(nodes, overrides, options)
+        if isinstance(finding, Finding):
+            executable = yield from verifier.rebuilt(finding, overrides)
+        else:
+            executable = yield from around_failures(nodes, overrides, options)
         general = yield from verifier.search(executable)
         agreement = verifier.agreement
         if (executable := (yield from _pinned_again(general, wanted, mismatch))) is general:
@@ -66,7 +68,7 @@ def verified(
 
 
 def _pinned_again(
-    general: Executable, wanted: Profiles, mismatch: Callable[[Executable], str]
+    general: Executable, wanted: Profiles, mismatch: Callable[[Executable], object]
 ) -> Search:
     outcome = yield dataclasses.replace(general.program.overrides, profiles=wanted)
     if isinstance(outcome, Executable) and not (why := mismatch(outcome)):

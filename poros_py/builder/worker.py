@@ -90,7 +90,10 @@ def _compile_kernels(trt: Any, logger: Any, plan: BinaryIO, kernels: BinaryIO) -
     config = replay.runtime_config_of(trt, engine)
     config.set_runtime_cache(cache := config.create_runtime_cache())
     context = engine.create_execution_context(config)
-    if is_made := context is not None:
+    is_made = context is not None
+    for profile in range(1, engine.num_optimization_profiles):
+        is_made = is_made and context.set_optimization_profile_async(profile, 0)
+    if is_made:
         kernels.write(cache.serialize() or b"")
     del context, config, cache, engine  # Each must go before what it was made from.
     return is_made

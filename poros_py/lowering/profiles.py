@@ -150,10 +150,10 @@ def _rungs(limits: Range) -> list[int]:
 
 
 def _parts(engines: Sequence[EngineSpec], block: Block, graph: Graph) -> Iterator[_Part]:
-    """The block's own engines that have a matmul and dynamic shapes, and are not apt to stall."""
+    """The block's own engines that have dynamic shapes, and a matmul or a convolution."""
     nodes = {node.name: node for node in graph.nodes}
     for step in block.steps:
-        if type(step.op) is int and (spec := engines[step.op]).is_dynamic and not spec.chain_cuts:
+        if type(step.op) is int and (spec := engines[step.op]).is_dynamic:
             inside = _between(step, nodes)
             if any(op_name(node) in MATMULS_AND_CONVOLUTIONS for node in inside):
                 yield _Part(step.op, spec.symbols, inside, [nodes[name] for name in step.results])
