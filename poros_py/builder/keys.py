@@ -61,7 +61,8 @@ def keys_of(network: NetworkRecord, settings: Settings, device: torch.device) ->
     )
     gpu = _gpu(device)
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        values = list(pool.map(lambda each: hashlib.sha256(bytes_of(each)).digest(), weights))
+        # No PyTorch op runs in the threads: in a forked process they would race for its pool.
+        values = list(pool.map(lambda x: hashlib.sha256(x).digest(), map(bytes_of, weights)))
     # An RTX plan serves every GPU; its kernels are compiled where it is loaded.
     return Keys(_digest(structure, values, None if IS_RTX else gpu), _digest(structure, gpu))
 
