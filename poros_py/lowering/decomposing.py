@@ -185,8 +185,9 @@ def _agree(original: Definition, traced: Definition, operands: list[Any]) -> boo
     try:
         actual = pytree.tree_leaves(traced(*operands))
         for ours, theirs in zip(actual, pytree.tree_leaves(expected), strict=True):
-            is_rounded = theirs.is_floating_point() or theirs.is_complex()
-            rtol = max(1e-3, 8 * torch.finfo(theirs.dtype).eps) if is_rounded else 0
+            dtype = getattr(theirs, "dtype", torch.int64)  # A result may be a number, or None.
+            is_rounded = dtype.is_floating_point or dtype.is_complex
+            rtol = max(1e-3, 8 * torch.finfo(dtype).eps) if is_rounded else 0
             torch.testing.assert_close(ours, theirs, rtol=rtol, atol=rtol, equal_nan=True)
     except (AssertionError, RuntimeError, IndexError, ValueError):
         return False
