@@ -12,7 +12,7 @@ from graphs.models.comparing import difference
 from graphs.models.results import Outcome, Stage, Verdict
 
 
-def cpu_seconds() -> float:
+def _cpu_seconds() -> float:
     """Of this process and of its children that have ended."""
     return sum(os.times()[:4])
 
@@ -34,7 +34,7 @@ def judge(name: str, case: Case, executor: str) -> Iterator[Stage | Outcome]:
         case = dataclasses.replace(case, model=case.model.cuda(), device="cuda")
     # Eager goes first, so that a model which the compiler has changed is no oracle.
     calls = [(arguments, call(case.model, arguments)) for arguments in map(case.at, JUDGED)]
-    outcome, began = Outcome(name, Verdict.REFUSED, note=case.note), cpu_seconds()
+    outcome, began = Outcome(name, Verdict.REFUSED, note=case.note), _cpu_seconds()
     for stage, attempt, grade in (
         (Stage.COMPILE, _compiled, _grade_compiled),
         (Stage.OPTIMIZE, _optimized, _grade_optimized),
@@ -45,7 +45,7 @@ def judge(name: str, case: Case, executor: str) -> Iterator[Stage | Outcome]:
             differences = [difference(call(fast, given), expected) for given, expected in calls]
         except poros.PorosError as error:
             if stage is Stage.COMPILE:
-                outcome.refusal, outcome.refusal_seconds = _line(error), cpu_seconds() - began
+                outcome.refusal, outcome.refusal_seconds = _line(error), _cpu_seconds() - began
             else:
                 outcome.reasons = [_line(error)]
             yield outcome

@@ -16,7 +16,7 @@ _MEANINGS = {
     "that served the judged calls. Brackets give the share of its parameters in their parts",
     Verdict.NO_ENGINE: "Right, but no engine ran",
     Verdict.REFUSED: "A `PorosError` from both",
-    Verdict.TIMES_OUT: "It passed the time limit",
+    Verdict.TIMES_OUT: "It passed the limit of CPU time, which counts the builder's too",
     Verdict.WRONG: "A result differs from eager's",
     Verdict.RAISES: "Any other exception",
     Verdict.CRASHES: "Its process died",

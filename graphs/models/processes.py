@@ -11,12 +11,11 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 
 import torch
 
-from graphs.models.judging import cpu_seconds
 from graphs.models.results import Outcome, Stage, Verdict
-from poros_py.builder.workers import end_idle_workers
 from poros_py.errors import first_line
 
 WALL_PER_CPU_SECOND = 40
@@ -50,47 +49,52 @@ class _Process:
 
     def __init__(self, judge: Judge, model: str, gpu: str | None, seconds: int) -> None:
         context = multiprocessing.get_context("fork")
-        self.gpu, self._seconds, self._began = gpu, seconds, time.monotonic()
+        self.gpu, self._seconds = gpu, seconds
         self._stage, self._latest = Stage.CONSTRUCT, Outcome(model, Verdict.CRASHES)
+        self._used, self._began = 0.0, (time.monotonic(), 0.0)
         self.pipe, theirs = context.Pipe(duplex=False)
-        self._process = context.Process(target=_child, args=(judge, model, gpu, seconds, theirs))
+        self._process = context.Process(target=_child, args=(judge, model, gpu, theirs))
         self._process.start()
         theirs.close()
 
     def outcome(self) -> Outcome | None:
         """None while the process runs."""
-        try:
-            while self.pipe.poll():
-                match self.pipe.recv():
-                    case Stage() as stage:
-                        self._stage, self._began = stage, time.monotonic()
-                    case Outcome() as outcome:
-                        self._latest = outcome
-                    case Exception() as error:
-                        self._latest = self._cut_short(Verdict.RAISES, str(error))
-                    case seconds:
-                        self.end()
-                        return dataclasses.replace(self._latest, seconds=round(seconds, 1))
-        except EOFError:
-            return self._death()
-        if time.monotonic() - self._began < (allowed := WALL_PER_CPU_SECOND * self._seconds):
-            return None
-        self.end()
-        return self._cut_short(Verdict.TIMES_OUT, f"no end in {allowed} s")
+        self._used = max(self._used, _cpu_seconds(self._process.pid))
+        if outcome := self._told() or self._overdue():
+            self.end()
+            outcome.seconds = round(self._used, 1)
+        return outcome
 
     def end(self) -> None:
         self._process.kill()
         self._process.join()
         self.pipe.close()
 
-    def _death(self) -> Outcome:
-        self._process.join()
-        self.pipe.close()
-        code = self._process.exitcode
-        if code == -signal.SIGXCPU:
+    def _told(self) -> Outcome | None:
+        try:
+            while self.pipe.poll():
+                match self.pipe.recv():
+                    case Stage() as stage:
+                        self._stage, self._began = stage, (time.monotonic(), self._used)
+                    case Outcome() as outcome:
+                        self._latest = outcome
+                    case Exception() as error:
+                        return self._cut_short(Verdict.RAISES, str(error))
+                    case None:
+                        return self._latest
+        except EOFError:
+            self._process.join()
+            code = self._process.exitcode
+            cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+            return self._cut_short(Verdict.CRASHES, f"its process ended with {cause}")
+        return None
+
+    def _overdue(self) -> Outcome | None:
+        if self._used - self._began[1] > self._seconds:
             return self._cut_short(Verdict.TIMES_OUT, f"over {self._seconds} s of CPU time")
-        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        return self._cut_short(Verdict.CRASHES, f"its process ended with {cause}")
+        if time.monotonic() - self._began[0] > (allowed := WALL_PER_CPU_SECOND * self._seconds):
+            return self._cut_short(Verdict.TIMES_OUT, f"no end in {allowed} s")
+        return None
 
     def _cut_short(self, verdict: Verdict, reason: str) -> Outcome:
         if self._stage is Stage.CONSTRUCT:
@@ -99,23 +103,29 @@ class _Process:
         return dataclasses.replace(self._latest, verdict=verdict, reasons=reasons)
 
 
-def _child(judge: Judge, model: str, gpu: str | None, seconds: int, pipe: Connection) -> None:
-    """Sends what `judge` yields, any error, and last the CPU time that it took."""
+def _cpu_seconds(pid: int) -> float:
+    """Of a process and all under it, such as the builder's workers, whether they run or ended."""
+    try:
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+        listed = [each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children")]
+    except OSError:
+        return 0.0
+    children = map(int, " ".join(listed).split())
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(_cpu_seconds, children))
+
+
+def _child(judge: Judge, model: str, gpu: str | None, pipe: Connection) -> None:
+    """Sends what `judge` yields, and then None or the error that ended it."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(2)
-    faulthandler.register(signal.SIGXCPU, 2, chain=True)
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     torch.set_num_threads(1)  # Remakes PyTorch's thread pool, which threads would race to do.
     warnings.simplefilter("ignore")
     try:
         for step in judge(model):
-            if isinstance(step, Stage):
-                limit = round(time.process_time()) + seconds
-                resource.setrlimit(resource.RLIMIT_CPU, (limit, resource.RLIM_INFINITY))
             pipe.send(step)
+        pipe.send(None)
     except Exception as error:
         traceback.print_exc()
         pipe.send(Exception(f"{type(error).__name__}: {first_line(error)}"))
-    end_idle_workers()
-    pipe.send(cpu_seconds())

@@ -46,7 +46,7 @@ class Outcome:
     refusal_seconds: float = 0.0
     """The CPU time that it took to do so."""
     seconds: float = 0.0
-    """The CPU time of the model's process."""
+    """The CPU time of the model's process and the builder's workers."""
     executor: str = ""
     versions: str = ""
     revision: str = ""

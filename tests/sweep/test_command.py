@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -24,8 +26,9 @@ def stand_in(name, executor=None):
         yield Outcome(name, Verdict.REFUSED, refusal="it loops")
         yield Stage.OPTIMIZE
         os.kill(os.getpid(), signal.SIGKILL)
-    while name == "spins":
-        pass
+    if name == "spins":  # As a builder's worker does, for which its parent only waits.
+        spin = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
+        subprocess.run([sys.executable, "-S", "-c", spin])
     if name == "sleeps":
         time.sleep(60)
     verdict = Verdict.WRONG if name.endswith("7") else Verdict.COMPILES
