@@ -8,6 +8,8 @@ import torch
 from poros_py.graph.objects import has_objects
 from poros_py.optimizing.calls import Axis, Kind
 
+_MAX_SEQUENCES = 8
+"""Of the tensors of a call, how many may be taken for sequences. Each guess takes probes."""
 _LONG_CONTEXT = 512
 """An encoder's output that is longer, and came with one length, is taken to be audio or images."""
 
@@ -35,7 +37,7 @@ class Axes:
     def __init__(self, kind: Kind) -> None:
         self.series, leaves = kind.series, kind.example.leaves
         self._tensors = {n: x for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
-        self._has_cache = has_objects(kind.example.tree)
+        self.has_cache = has_objects(kind.example.tree)
         self.dimensions: list[Dimension] = []
         self._add_batch()
         for axis in sorted(self.free, key=lambda each: self.series[each][0]):
@@ -66,16 +68,14 @@ class Axes:
         for position, tensor in self._tensors.items():
             if tensor.ndim == 2 and not tensor.is_floating_point():
                 yield list(self._guesses((position, 1)))
-        for position, tensor in self._tensors.items():
+        for position, tensor in list(self._tensors.items())[:_MAX_SEQUENCES]:
             is_sequence = tensor.ndim == 3 or (tensor.ndim == 2 and len(self._tensors) == 1)
-            if is_sequence and tensor.is_floating_point():
-                if not {(position, n) for n in range(1, tensor.ndim)} <= set(self.free):
-                    return
-                if not self._has_cache:
-                    yield [x for n in range(1, tensor.ndim) for x in self._guesses((position, n))]
+            inner: list[Axis] = [(position, axis) for axis in range(1, tensor.ndim)]
+            if is_sequence and tensor.is_floating_point() and set(inner) <= set(self.free):
+                if not self.has_cache:
+                    yield [guess for axis in inner for guess in self._guesses(axis)]
                 elif tensor.shape[1] <= _LONG_CONTEXT:
-                    yield list(self._guesses((position, 1)))
-                return
+                    yield list(self._guesses(inner[0]))
 
     def add_image_sides(self) -> None:
         """Lets images that are not square vary, since their data is likely to have shaped them."""
@@ -89,6 +89,7 @@ class Axes:
 
     def _add_batch(self) -> None:
         rows = [position for position, tensor in self._tensors.items() if tensor.ndim > 1]
+        rows = rows or [position for position, tensor in self._tensors.items() if tensor.ndim][:1]
         if rows:
             sizes = self.series[rows[0], 0]
             others = rows if set(sizes) == {1} else self._tensors
@@ -111,7 +112,7 @@ class Axes:
         tensor = self._tensors[axis[0]]
         first = next(each for each in self._tensors.values() if each.ndim)
         is_image = tensor.ndim == 4 or (tensor.ndim == 3 and not tensor.is_floating_point())
-        if is_image and first.ndim == 4 and not self._has_cache:
+        if is_image and first.ndim == 4 and not self.has_cache:
             return {-2: "height", -1: "width"}.get(axis[1] - tensor.ndim, "length")
         return "length"
 

@@ -1,6 +1,7 @@
 """The calls that a module was seen to get, sorted into kinds that can each be compiled."""
 
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -47,8 +48,7 @@ class Flat:
     """A call as leaves. Calls with the same `key` differ only in sizes and in ints."""
 
     def __init__(self, call: Call) -> None:
-        paths, self.tree = pytree.tree_flatten_with_path(opened(tuple(call)))
-        self.paths, self.leaves = [path for path, _ in paths], [leaf for _, leaf in paths]
+        self.leaves, self.tree = pytree.tree_flatten(opened(tuple(call)))
         self.autocast = autocast_now()
         self.key = (str(self.tree), tuple(map(_kind_of, self.leaves)), self.autocast)
 
@@ -72,9 +72,10 @@ class Flat:
 
     def argument_names(self, module: nn.Module) -> list[str]:
         """For each leaf, the argument that it is, or is in."""
-        names = parameter_names(module)
-        keys = (getattr(path[1], "key", getattr(path[1], "idx", None)) for path in self.paths)
-        return [names[x] if isinstance(x, int) and x < len(names) else str(x) for x in keys]
+        args, kwargs = self.tree.unflatten(self.leaves)
+        names = itertools.chain(parameter_names(module), itertools.repeat(""))
+        named = [*zip(names, args, strict=False), *kwargs.items()]
+        return [name for name, value in named for _ in pytree.tree_leaves(value)]
 
 
 def parameter_names(module: nn.Module) -> list[str]:

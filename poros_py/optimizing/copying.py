@@ -50,7 +50,8 @@ def copy_of(model: Any) -> Any:
     if any(nn.parameter.is_lazy(each) or each.is_meta for each in tensors):
         raise PorosError(f"{kind} has weights with no values; load them, or call the model once")
     try:
-        with torch.inference_mode(False):  # Writes to inference tensors are not counted.
+        # Writes to inference tensors are not counted, and TorchScript would record its clones.
+        with torch.inference_mode(False), torch.no_grad():
             made = copy.deepcopy(model, _shared(model, modules))
     except torch.OutOfMemoryError:
         raise

@@ -78,7 +78,8 @@ def noting_assignments(module: nn.Module) -> Iterator[list[str]]:
 
     def assign(owner: nn.Module, name: str, value: Any) -> None:
         is_same = isinstance(value, torch.Tensor) and value is getattr(owner, name, None)
-        if id(owner) in paths and not is_same and not is_derived(owner, name):
+        is_scratch = isinstance(value, torch.dtype | torch.device)  # No size or value sets it.
+        if id(owner) in paths and not (is_same or is_scratch or is_derived(owner, name)):
             assigned.append(paths[id(owner)] + name)
         original(owner, name, value)
 

@@ -59,6 +59,8 @@ def max_positions(module: nn.Module) -> float:
 def inputs_to_try(path: str, module: nn.Module, kind: Kind, given: Given) -> list[Call]:
     """Arguments for `compile`: with room, for the sizes seen, and for the commonest call alone."""
     axes, seen = Axes(kind), Axes(kind).dimensions
+    if not axes.has_cache:
+        _untie(module, kind, axes)
     _Room(module, kind, axes, given).make(_apply_inputs(path, module, kind, axes, given))
     commonest = [Dimension(each.role, each.offsets, each.seen[:1]) for each in seen]
     choices = [axes.dimensions, seen]
@@ -66,6 +68,19 @@ def inputs_to_try(path: str, module: nn.Module, kind: Kind, given: Given) -> lis
         choices.append(commonest)
     distinct = {repr(_limits(kind, each)): each for each in choices}
     return [_inputs(kind, each) for each in distinct.values()]
+
+
+def _untie(module: nn.Module, kind: Kind, axes: Axes) -> None:
+    """Separates sizes that kept a constant distance by chance."""
+    sizes = kind.example.sizes
+    for each in list(axes.dimensions):
+        for offset in set(each.offsets.values()) - {0}:
+            group = [axis for axis, n in each.offsets.items() if n == offset]
+            is_size = all(axis[1] is not None for axis in each.offsets)
+            changes = ({axis: sizes[axis] + step for axis in group} for step in (-1, 1))
+            if is_size and all(runs_at(module, kind.example, change) for change in changes):
+                each.offsets = {axis: n for axis, n in each.offsets.items() if n != offset}
+                axes.dimensions.append(axes.dimension("length", group))
 
 
 def _apply_inputs(

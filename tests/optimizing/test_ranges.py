@@ -58,6 +58,14 @@ def test_sizes_that_differ_by_a_constant_move_together():
     assert found == ["1..4 2..128 2", "1..4 3..129", "2..128"]
 
 
+def test_two_sequences_have_their_own_lengths():
+    def attend(x, memory):
+        return (x @ memory.mT) @ memory
+
+    calls = [(torch.ones(1, n, 2), torch.ones(1, n + 1, 2)) for n in (4, 7)]
+    assert ranges(attend, *calls) == ranges(attend, calls[0]) == ["1..4 2..128 2"] * 2
+
+
 @pytest.mark.parametrize(
     ("shapes", "expected"),
     [
