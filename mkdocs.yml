@@ -41,6 +41,8 @@ nav:
       - docs/compiling.md
       - docs/optimize.md
       - docs/verification.md
+      - docs/quantization.md
+      - docs/dtypes.md
       - docs/state.md
       - docs/torchscript.md
       - docs/building.md

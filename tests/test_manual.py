@@ -81,6 +81,7 @@ def test_the_paths_in_the_contributors_guide_exist():
     ("words", "name"),
     [
         ("dynamic shapes", "compiling"),
+        ("quantization", "quantization"),
         ("KV cache", "optimize"),
         ("troubleshooting", "troubleshooting"),
         ("environment variables", "environment"),
