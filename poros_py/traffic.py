@@ -12,6 +12,7 @@ from poros_py.capture.captured_model import CapturedModel
 from poros_py.errors import PorosError
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Sizes, corner
+from poros_py.graph.torch_private import pytree
 from poros_py.lowering.profiles import served
 from poros_py.overrides import Profiles
 
@@ -36,6 +37,7 @@ def named_sizes(signature: Signature, shapes: Any) -> list[Sizes]:
 
 def _sizes_of(signature: Signature, entry: Any) -> Sizes:
     count = len(signature.inputs)
+    entry = pytree.tree_map_only(torch.Tensor, lambda each: tuple(each.shape), entry)
     shapes = [entry] if count == 1 and not signature.numbers and _is_shape(entry) else entry
     if isinstance(shapes, Sequence) and len(shapes) == count:
         shapes = [
@@ -69,13 +71,7 @@ def _example(signature: Signature) -> Any:
 
 def with_named(captured: CapturedModel, named: Sequence[Sizes]) -> CapturedModel:
     """The model with its opt shape and the named ones pinned, and a ladder if that is asked for."""
-    for sizes in named:
-        if not any(served(variant, [sizes]) for variant in captured.variants):
-            values = ", ".join(f"{symbol} is {size}" for symbol, size in sizes.items())
-            raise PorosError(
-                f"shapes has an entry where {values}, but the model needs "
-                f"{', '.join(captured.conditions)}; leave it out"
-            )
+    _refuse_unserved(captured, named, "shapes")
     if not (ranges := captured.signature.ranges):
         return captured
     pinned = [corner(ranges, "opt"), *named]
@@ -86,34 +82,48 @@ def with_named(captured: CapturedModel, named: Sequence[Sizes]) -> CapturedModel
 def with_traffic(captured: CapturedModel, calls: Any) -> CapturedModel:
     """The model with the calls' commonest shapes pinned and the others warm.
 
-    The largest call becomes its example, if it has none.
+    A loaded model has no examples to be verified on, and takes those of a call.
     """
     if not isinstance(calls, Iterable) or isinstance(calls, torch.Tensor | Mapping | str):
         raise PorosError(f"calls is a {type(calls).__name__}; give a list of calls' inputs")
     signature, counts = captured.signature, Counter[Any]()
-    largest: list[torch.Tensor] = []
+    examples = captured.examples
     for call in calls:
-        args = (
-            call if isinstance(call, tuple | list) else () if isinstance(call, Mapping) else [call]
-        )
-        tensors = signature.flatten(args, call if isinstance(call, Mapping) else {})
-        counts[tuple(signature.sizes(tensors).items())] += 1
-        largest = max(tensors, largest, key=lambda each: sum(x.numel() + 1 for x in each))
+        tensors = signature.flatten(*_arguments(call))
+        sizes = signature.sizes(tensors)
+        counts[tuple(sizes.items())] += 1
+        if examples is None and all(sizes.values()):  # An empty one cannot be repeated.
+            examples = tensors
     if not counts:
         raise PorosError("calls is empty; give the inputs of some typical calls")
-    seen, least = (
-        [dict(sizes) for sizes, _ in counts.most_common()],
-        counts.total() * MIN_PINNED_SHARE,
-    )
-    common = seen[: min(sum(count >= least for count in counts.values()), MAX_PINNED_BY_TRAFFIC)]
+    seen = [dict(sizes) for sizes, _ in counts.most_common()]
+    _refuse_unserved(captured, seen, "calls")
+    frequent = sum(count >= counts.total() * MIN_PINNED_SHARE for count in counts.values())
+    common = seen[: min(frequent, MAX_PINNED_BY_TRAFFIC)]
     profiles = []
     for variant, overrides in zip(captured.variants, captured.overrides, strict=True):
         old = overrides.profiles
         pinned = served(variant, [*old.pinned, *common])[: MAX_PINNED + 1]
         warm = [each for each in served(variant, [*seen, *old.warm]) if each not in pinned]
         profiles.append(Profiles(pinned, old.ladder, tuple(warm[:MAX_WARM])))
-    captured = dataclasses.replace(captured, examples=captured.examples or list(largest))
+    captured = dataclasses.replace(captured, examples=examples)
     return _with_profiles(captured, profiles) if signature.ranges else captured
+
+
+def _arguments(call: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(call, Mapping):
+        return (), call
+    return call if isinstance(call, tuple | list) else [call], {}
+
+
+def _refuse_unserved(captured: CapturedModel, given: Iterable[Sizes], argument: str) -> None:
+    for sizes in given:
+        if not any(served(variant, [sizes]) for variant in captured.variants):
+            values = ", ".join(f"{symbol} is {size}" for symbol, size in sizes.items())
+            raise PorosError(
+                f"{argument} has an entry where {values}, but the model needs "
+                f"{', '.join(captured.conditions)}; leave it out"
+            )
 
 
 def _with_profiles(captured: CapturedModel, profiles: Sequence[Profiles]) -> CapturedModel:

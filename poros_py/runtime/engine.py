@@ -83,10 +83,11 @@ def _described(sizes: Sizes) -> str:
 
 
 def _padded(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """The tensor with zeros at the end of each axis that is too short."""
-    missing = [size - present for size, present in zip(shape, tensor.shape, strict=True)]
-    amounts = [amount for count in reversed(missing) for amount in (0, count)]
-    return torch.constant_pad_nd(tensor.detach(), amounts) if any(missing) else tensor
+    """The tensor with its first rows again at its end. Zeros might be no valid divisors."""
+    for axis, size in enumerate(shape):
+        if missing := size - tensor.shape[axis]:
+            return torch.cat([tensor, tensor.narrow(axis, 0, missing)], axis).detach()
+    return tensor
 
 
 def _cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -5,7 +5,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from poros_py.errors import BuildError, PorosError
 from poros_py.graph.torch_private import current_stream_handle
 from poros_py.program import EngineSpec, Plan
 from poros_py.runtime.context import Context, LoadedPlan, Shapes
-from poros_py.runtime.cuda import CudaError, use_device
+from poros_py.runtime.cuda import CudaError
 from poros_py.runtime.execution_pool import (
     CALLS_BEFORE_REPLAY,
     MAX_FAILED_RECORDINGS,
@@ -24,7 +23,6 @@ from poros_py.runtime.execution_pool import (
 from poros_py.runtime.heap import return_free_pages
 from poros_py.runtime.runtime_cache_pool import LoadedKernels, spare_after, take_spare
 
-LOADING_THREADS = 1
 MAX_CHANGES_OF_SHAPE = 1000
 """TensorRT-RTX keeps kilobytes of host memory for each one, until the context is deleted.
 
@@ -73,17 +71,8 @@ class GpuEngine:
         """Does what would otherwise stall the first call at each of the expected shapes."""
         spec, loaded, device = self._spec, self._loaded, self._pool.device
         expected = [spec.shapes_at(sizes) for sizes in (*spec.pinned, *spec.warm)]
-
-        def make(shapes: Shapes | None) -> Context:
-            use_device(device.index)
-            return Context(loaded, shapes)
-
-        wanted = [*expected, *[None] * spec.uses_range]
-        made = [make(wanted[0])]  # Each context starts with the first profile's kernels.
-        with ThreadPoolExecutor(LOADING_THREADS) as threads:
-            made += threads.map(make, wanted[1:])
-        self._fixed = dict(zip(expected, made, strict=False))
-        self._general = made[-1] if spec.uses_range else None
+        self._fixed = {shapes: Context(loaded, shapes) for shapes in expected}
+        self._general = Context(loaded) if spec.uses_range else None
         # The largest first, so that the graphs' memory need not grow.
         for shapes in sorted(expected or [spec.opt_shapes], key=_volume, reverse=True):
             if self.records:

@@ -35,7 +35,7 @@ def test_each_kind_of_layer(name):
 def test_saving_new_weights_inspecting_and_exporting(tmp_path):
     model = nn.Sequential(nn.Linear(300, 300), nn.Tanh()).requires_grad_(False)
     size, x = model[0].weight.nbytes, torch.randn(3, 300)
-    compiled = poros.compile(model, (poros.Input(min=(1, 300), max=(4, 300)),))
+    compiled = poros.compile(model, (poros.Input(min=(1, 300), max=(4, 300)),), ladder=False)
     assert compiled.report.engines[0].inputs == ("float32[size(input, 0), 300]",)
 
     model[0].weight.neg_()

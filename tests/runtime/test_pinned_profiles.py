@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 
 import pytest
 import torch
@@ -28,9 +29,7 @@ def laddered(model):
 
 def pinned(compiled, field="pinned"):
     (summary,) = compiled.report.engines
-    return [
-        tuple(int(x.split(" = ")[1]) for x in each.split(", ")) for each in getattr(summary, field)
-    ]
+    return [tuple(map(int, re.findall(r"= (\d+)", each))) for each in getattr(summary, field)]
 
 
 def reloaded(compiled):
@@ -62,6 +61,14 @@ def test_a_call_is_padded_up_to_the_next_rung(laddered, monkeypatch):
     assert seen == [(8, 8)] * 3
 
 
+def test_padding_divides_by_no_zero(model):
+    def shares(x):
+        return model(x), 100 // x.abs().add(1).floor().mul(x.ne(0)).long()
+
+    x = torch.randn(5, 8)
+    assert_matches(poros.compile(shares, (BATCH,), verify=False)(x), shares(x))
+
+
 def test_rows_that_mix_are_never_padded_and_the_report_says_why(model):
     def centred(x):
         return model(x - x.mean(0))
@@ -87,7 +94,9 @@ def test_a_count_that_depends_on_data_is_padded_to_a_power_of_two(model, mixes, 
 
 
 def test_users_name_shapes_and_turn_the_ladder_off(model):
-    compiled = poros.compile(model, (TEXT,), shapes=[(3, 9, 8), [(1, 40, 8)]], ladder=False)
+    compiled = poros.compile(
+        model, (TEXT,), shapes=[(3, 9, 8), [torch.ones(1, 40, 8)]], ladder=False
+    )
     assert pinned(compiled) == [(1, 40), (2, 6), (3, 9)]
     assert_right(compiled, model, [(3, 9, 8), (1, 40, 8), (2, 9, 8), (2, 6, 8)])
 
@@ -167,6 +176,18 @@ def test_warm_up_leaves_state_and_takes_keywords():
     compiled.warm_up([{"x": x}, (x,)])
     assert pinned(compiled) == [(3,), (5,)]
     assert_matches(compiled(x), source(x))
+
+
+def test_a_loaded_model_warms_up_on_an_empty_call_and_refuses_what_it_cannot_run(model):
+    def pairs(x):
+        return model(x).reshape(x.shape[0] // 2, 16)
+
+    spec = poros.Input(min=(0, 8), opt=(2, 8), max=(8, 8))
+    compiled = reloaded(poros.compile(pairs, (spec,)))
+    with pytest.raises(poros.PorosError, match=r"calls has an entry where .* is 3"):
+        compiled.warm_up([torch.ones(3, 8)])
+    compiled.warm_up([torch.ones(0, 8), torch.ones(6, 8)])
+    assert pinned(compiled) == [(2,), (6,)] and compiled.report.agreement
 
 
 def test_a_warm_up_that_fails_changes_nothing(model, laddered, built, caplog):
