@@ -7,15 +7,19 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from graphs.opinfo.peers import LEFT_OUT, PEERS_OPS
+from poros_py.testing.opinfo.cases import entry_names
 
+RESULTS = Path(__file__).with_name("results.jsonl")
 PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"
 VERDICTS = ("converts", "constant", "falls back", "refused", "raises", "wrong", "no samples")
 
 _INTRODUCTION = """\
 # Supported ops
 
-Generated from the results of [the OpInfo suite](testing.md#opinfo) by
-`python -m graphs.opinfo RESULTS...`. `poros ops` lists the converters themselves.
+Generated whole from `graphs/opinfo/results.jsonl`, which holds runs of
+[the OpInfo suite](testing.md#opinfo). `python -m graphs.opinfo RESULTS...` adds or replaces runs
+there, and writes this page. `poros ops` lists the converters themselves, and
+[Dtypes and special ops](dtypes.md) covers complex numbers, small integers and float64.
 
 An entry's verdict is its worst sample's. So one that falls back may well convert with other
 arguments, as attention does without dropout.
@@ -30,12 +34,33 @@ arguments, as attention does without dropout.
 | No samples | PyTorch has none for this dtype and device |"""
 
 
-def render(files):
+def record(files, kept):
+    """Puts the files' runs among those that are kept. Each must have every entry."""
+    runs = _runs(files)
+    for run, outcomes in runs.items():
+        if missing := sorted(set(entry_names()) - set(outcomes)):
+            raise ValueError(f"the run {run} lacks {len(missing)} entries, such as {missing[0]}")
+    runs = {**_runs([kept] if kept.exists() else []), **runs}
+    outcomes = (runs[run][entry] for run in sorted(runs) for entry in entry_names())
+    kept.write_text("".join(json.dumps(_portable(each)) + "\n" for each in outcomes), "utf-8")
+
+
+def _portable(outcome):
+    """With its first reason alone, up to where that names a file."""
+    return {**outcome, "reasons": [re.split(r" at \S+:\d", x)[0] for x in outcome["reasons"][:1]]}
+
+
+def _runs(files):
     runs = defaultdict(dict)
     for file in files:
         for outcome in map(json.loads, Path(file).read_text("utf-8").splitlines()):
             shapes = "dynamic" if outcome["dynamic"] else "fixed"
             runs[outcome["executor"], outcome["dtype"], shapes][outcome["entry"]] = outcome
+    return runs
+
+
+def render(files):
+    runs = _runs(files)
     sections = (_INTRODUCTION, _counts(runs), _converting(runs), _others(runs), _peers())
     return "\n\n".join(sections) + "\n"
 

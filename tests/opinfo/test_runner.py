@@ -8,7 +8,7 @@ import typer
 
 import poros_py as poros
 from graphs.opinfo.expected import EXPECTED
-from graphs.opinfo.page import PAGE, render
+from graphs.opinfo.page import PAGE, RESULTS, record, render
 from poros_py.network import Network, Tensor
 from poros_py.testing import check_opinfo
 from poros_py.testing.opinfo.__main__ import main
@@ -52,6 +52,18 @@ def test_the_command_writes_what_the_page_is_made_from(tmp_path, capsys):
     assert "float32: 1 converts, 1 falls back" in capsys.readouterr().out
     assert json.loads(results.read_text().splitlines()[0])["entry"] == "abs"
     assert "back: TensorRT does not compute in float64 | `float_power` |" in render([results])
+
+
+def test_the_page_is_generated_whole():
+    assert PAGE.read_text("utf-8") == render([RESULTS]), "run `python -m graphs.opinfo`"
+
+
+def test_a_partial_run_is_not_recorded(tmp_path):
+    partial, kept = tmp_path / "partial.jsonl", tmp_path / "kept.jsonl"
+    partial.write_text(RESULTS.read_text("utf-8").splitlines()[0])
+    with pytest.raises(ValueError, match="lacks 422 entries"):
+        record([partial], kept)
+    assert not kept.exists()
 
 
 def test_the_page_lists_the_entries_that_are_expected_to_convert():
