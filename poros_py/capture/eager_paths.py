@@ -1,17 +1,21 @@
 """Makes a trace give what an eager call gives, where the code asks whether it is being traced."""
 
 import copy
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 from typing import Any
 
 import torch
 
 from poros_py.capture import packed
+from poros_py.capture.reachable import Reachable
 from poros_py.capture.replacing import Replacements, replacing
 from poros_py.graph import origin
+from poros_py.graph.nms_op import BATCHED_NMS
 from poros_py.graph.torch_private import CAUSAL_MASK_DETECTOR, MODULE_CONVERTER, for_real
 
 _QUESTIONS = ("is_compiling", "is_exporting")
@@ -75,6 +79,19 @@ modules_as_in_eager = Replacements(
     replacing(*MODULE_CONVERTER, _apply),
     *packed.REPLACEMENTS,
 ).held
+
+
+def torchvision_as_in_eager(reachable: Reachable) -> AbstractContextManager[None]:
+    return _torchvision().held(reachable) if "torchvision.ops" in sys.modules else nullcontext()
+
+
+@functools.cache
+def _torchvision() -> Replacements:
+    def batched_nms(_: Any, *args: Any, **kwargs: Any) -> Any:
+        return BATCHED_NMS(*args, **kwargs)
+
+    owners = (sys.modules[name] for name in ("torchvision.ops", "torchvision.ops.boxes"))
+    return Replacements(*(replacing(owner, "batched_nms", batched_nms) for owner in owners))
 
 
 def _answer(original: Callable[[], bool]) -> bool:

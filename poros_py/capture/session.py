@@ -21,12 +21,13 @@ from poros_py.capture.variables import MISSING, RandomState, SizeKey, Variable, 
 from poros_py.capture.watching import ConstantWrites, Watcher
 from poros_py.errors import PorosError
 from poros_py.graph import origin
-from poros_py.graph.guards import GuardRecorder
+from poros_py.graph.guards import GuardRecorder, as_if_not_empty
 from poros_py.graph.importing import SYMBOLIC_TYPES
 from poros_py.graph.signature import CONSTANT_TYPES, Layout, Signature, Slot
 from poros_py.graph.symbols import Sizes
 from poros_py.graph.torch_private import (
     RECURRENT_CACHES,
+    answer_data_questions,
     declare_symbol,
     for_real,
     on_data_dependent_error,
@@ -106,6 +107,7 @@ class Session:
         count = len(self._signature.inputs)
         inputs, held = tensors[:count], tensors[count:]
         self._watch_sizes(inputs)
+        answer_data_questions(as_if_not_empty)
         on_traced_node(origin.note_location)
         self.constant_writes.watch()
         watcher = Watcher(stand_ins, held)

@@ -244,6 +244,7 @@ class Tracer:
         reachable = self._variables.reachable
         with (
             eager_paths.modules_as_in_eager(reachable),
+            eager_paths.torchvision_as_in_eager(reachable),
             settled_quantizers(reachable),
             eager_paths.answering_as_in_eager(reachable) if self._asks else nullcontext(),
             symbolic_conversions(reachable) if self._converts_symbolically else nullcontext(),

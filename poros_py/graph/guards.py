@@ -130,6 +130,17 @@ def _asked_inside_op(frame: FrameType | None, is_condition: bool) -> bool:
     return False
 
 
+def as_if_not_empty(question: sympy.Basic) -> sympy.Basic | None:
+    """Answers an op that asks whether a size which depends on data is 0.
+
+    It asks only to take a shortcut, as batch norm and attention do, and is recorded whole.
+    """
+    is_on_emptiness = isinstance(question, sympy.Eq | sympy.Ne) and question.rhs == 0
+    if is_on_emptiness and not question.lhs.is_Add and _asked_inside_op(sys._getframe(3), False):
+        return sympy.false if isinstance(question, sympy.Eq) else sympy.true
+    return None
+
+
 def _is_splitting(frame: FrameType | None) -> bool:
     """Whether the op that asks gives a tensor for each piece, so that the answer is their count."""
     while frame is not None and frame.f_code.co_filename.startswith(_TORCH):

@@ -25,7 +25,7 @@ from torch.fx.experimental.proxy_tensor import (
     make_fx,
     track_tensor_tree,
 )
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.jit._fuser import optimized_execution
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -175,6 +175,22 @@ def on_data_dependent_error(record: Callable[[Exception], None]) -> None:
         return error
 
     env._make_data_dependent_error = make_and_record
+
+
+def answer_data_questions(answer: Callable[[sympy.Basic], sympy.Basic | None]) -> None:
+    """Lets `answer` settle what the running trace cannot for want of values. None declines."""
+    env: Any = shape_env()
+    evaluate = env.evaluate_expr
+
+    def evaluate_or_ask(expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
+        try:
+            return evaluate(expr, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            if (value := answer(expr)) is None:
+                raise
+            return value
+
+    env.evaluate_expr = evaluate_or_ask
 
 
 def is_vmap_call(node: torch.fx.Node) -> bool:

@@ -74,7 +74,11 @@ def is_random(node: Node) -> bool:
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     arguments = named_arguments(node)
-    switches = [arguments[name] for name in ("train", "training", "dropout_p") if name in arguments]
+    switches = [
+        arguments[name]
+        for name in ("train", "training", "dropout_p", "dropout")
+        if name in arguments
+    ]
     return all(switch or switch is None for switch in switches)
 
 

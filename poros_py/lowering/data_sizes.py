@@ -193,7 +193,7 @@ class DataSizes:
         if op is not aten.slice.Tensor and None in types:
             return None
         shapes = [each.shape for each in types if isinstance(each, TensorType)]
-        if op.name().endswith("::nms"):
+        if op.name().endswith(("::nms", "::batched_nms")):
             shapes = [shapes[0][:1]]
         return max((math.prod(bounds(n, limits)[1] for n in x) for x in shapes), default=None)
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import cast_symbool_to_symint_guardless
 
-import poros_py.frontends.paddle.custom_ops  # noqa: F401 (defines the ops of saved detectors)
+import poros_py.frontends.paddle.custom_ops
+import poros_py.graph.nms_op  # noqa: F401
 from poros_py.errors import PorosError
 from poros_py.graph.bounded import run_bounded
 from poros_py.graph.torch_private import HigherOrderOperator, OpOverload, is_kernel, schema_of

@@ -4,9 +4,11 @@ import io
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import nn
 from torch.testing import assert_close
+from torchvision.ops import batched_nms
 
 import poros_py as poros
 from poros_py.lowering import data_sizes
@@ -123,6 +125,17 @@ def differences(x):
     return rows[1:].tanh() * 2
 
 
+def by_class(x):
+    rows = picked(x)
+    boxes = torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:].abs() + 1], 1)
+    return HEAD(boxes[batched_nms(boxes, rows[:, 0], (rows[:, 1] > 0).long(), iou_threshold=0.3)])
+
+
+def with_shortcuts_for_no_rows(x):
+    rows = F.batch_norm(HEAD(picked(x)), x[0, 0], x[0, 1].abs() + 1)[None, None]
+    return F.scaled_dot_product_attention(rows, rows, rows, is_causal=True)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -131,12 +144,14 @@ def slow(*values):
     ("function", "makers"),
     [
         (suppressed, {"index", "nms"}),
-        (averaged, {"index"}),
+        slow(by_class, {"index", "batched_nms"}),
+        slow(with_shortcuts_for_no_rows, {"index"}),
+        slow(averaged, {"index"}),
         slow(put_back, {"index"}),
         slow(experts, {"where"}),
         slow(joined, {"index", "cat", "slice"}),
         slow(pairs, {"index"}),
-        (squeezed, {"index"}),
+        slow(squeezed, {"index"}),
         slow(differences, {"index"}),
         slow(lambda x: HEAD(x.flatten(0, 1)[x[..., 0].flatten().argmax() :]), {"slice"}),
         slow(lambda x: HEAD(x[x[..., 0].round().unique().long().clamp(0, 1)]), {"_unique2"}),
