@@ -7,7 +7,7 @@ fuses nothing. What an engine gets wrong beyond that is the fault of TensorRT or
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -51,10 +51,10 @@ class Emulator:
             skipped_rewrites=overrides.skipped_rewrites | {x.__name__ for x in AFTER_PRECISION},
         )
         self._graph = lowered_graph(variant, options, unrounded)[0]
-        self.ops = [node for node in all_nodes(self._graph) if place_of(node) is Place.ENGINE]
+        self.nodes = list(all_nodes(self._graph))
+        self.ops = [node for node in self.nodes if place_of(node) is Place.ENGINE]
         """The ops of the engines, in the model's own dtypes."""
-        # An index that rounding puts out of range would stop a GPU for good.
-        self._device = torch.device("cpu") if any(map(_truncates, self.ops)) else options.device
+        self._states: dict[int, torch.Tensor] = {}
         self._last: tuple[Overrides, Casts, Executable] | None = None
 
     def casts(self, overrides: Overrides) -> Casts:
@@ -108,17 +108,26 @@ class Emulator:
         graph = copy_graph(self._graph)
         return graph, dict(zip(all_nodes(self._graph), all_nodes(graph), strict=True))
 
-    def _executable(self, graph: Graph, ops: dict[Node, Any]) -> Executable:
-        for node in all_nodes(graph):
-            if place_of(node) is Place.ENGINE:
-                node.target = ops.get(node, node.target)
-                annotate(node, place=Place.HOST)
-        program = program_of(graph, self._variant.ranges, self._options, Overrides(), [])
-        return Executable(program, (), self._variant, self._device, self._states)
+    def _executable(self, graph: Graph, ops: Mapping[Node, Op]) -> Executable:
+        return without_engines(graph, ops, self._variant, self._options, self._states)
 
-    @functools.cached_property
-    def _states(self) -> dict[int, torch.Tensor]:
-        return {}
+
+def without_engines(
+    graph: Graph,
+    ops: Mapping[Node, Op],
+    variant: Variant,
+    options: Options,
+    states: dict[int, torch.Tensor],
+) -> Executable:
+    """A lowered graph for PyTorch to run, with `ops` called in place of their nodes' own."""
+    # An index that rounding puts out of range would stop a GPU for good.
+    device = torch.device("cpu") if any(map(_truncates, all_nodes(graph))) else options.device
+    for node in all_nodes(graph):
+        if place_of(node) is Place.ENGINE or node in ops:
+            node.target = ops.get(node, node.target)
+            annotate(node, place=Place.HOST)
+    program = program_of(graph, variant.ranges, options, Overrides(), [])
+    return Executable(program, (), variant, device, states)
 
 
 def _rounding(op: Any, types: Any, in_tf32: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ from poros_py.verification.raising import (
     taken,
     terms_of,
 )
-from poros_py.verification.sensitivity import peaks, variances
+from poros_py.verification.sensitivity import chooses, peaks, variances
 from poros_py.verification.trial import Trial
 
 MAX_GUESSES = 7
@@ -113,6 +113,27 @@ class RoundingSearch:
                 overrides = self._cheapest(overrides, trial, aim)
         return overrides
 
+    def may_tie(self, overrides: Overrides) -> bool:
+        """Whether a choice, such as an argmax or a threshold, depends on a rounded value."""
+        casts = self._emulator.casts(overrides)
+        rounded = casts.narrowed | casts.in_tf32
+        for node in self._emulator.nodes:
+            if not rounded.isdisjoint(node.all_input_nodes):
+                if chooses(node):
+                    return True
+                rounded.add(node)
+        return False
+
+    def finer(self, overrides: Overrides, trial: Trial, share: float) -> Overrides:
+        """Raises ops until the variances predict this share of the error. With 0, every op."""
+        listed = self._cures(overrides, trial)
+        left = _left(listed)
+        count = next(n for n, x in enumerate(left) if x <= left[0] * share**2) if share else None
+        steps = {step for cure in listed[:count] for step in cure.steps}
+        precision = resolved(self._options, overrides).precision
+        reason = f"in {precision}, its rounding can turn a near tie"
+        return taken(overrides, steps, lambda _: reason, self._costs)
+
     def fastest(self, raised: Overrides, trials: Sequence[Trial], aim: float) -> Overrides:
         """The raised ops, or one precision throughout if that is as fast and as right."""
         costs, casts = self._costs, self._emulator.casts(raised)
@@ -145,7 +166,7 @@ class RoundingSearch:
         excess, listed = self.excess(overrides, trial), self._cures(overrides, trial)
         precision = resolved(self._options, overrides).precision
         reason = f"rounding errors have added up in {precision}, and its own matter most"
-        left = [*itertools.accumulate((x.variance for x in reversed(listed)), initial=0.0)][::-1]
+        left = _left(listed)
         base = self._costs.total(self._emulator.casts(overrides))
 
         def steps(count: int) -> set[tuple[int, Level]]:
@@ -170,6 +191,11 @@ class RoundingSearch:
             if 0.8 * aim <= excess <= aim:
                 break
         return taken(overrides, steps(high), lambda _: reason, self._costs)
+
+
+def _left(listed: Sequence[Cure]) -> list[float]:
+    """The variance that remains after none of the cures, after the first, and so on."""
+    return [*itertools.accumulate((x.variance for x in reversed(listed)), initial=0.0)][::-1]
 
 
 def _has_bf16(device: torch.device) -> bool:

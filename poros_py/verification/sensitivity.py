@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from poros_py.graph.types import constant_of, tensor_types
+from poros_py.lowering.precision import op_name
 from poros_py.simulator.layers.common import tf32
 from poros_py.verification.emulation import Emulator, Op
 from poros_py.verification.samples import SEED
@@ -28,6 +30,20 @@ class Variance(NamedTuple):
     in_tf32: float = 0.0
     beyond_tf32: float = 0.0
     """What more it adds in the narrow dtype: fp16 underflows, and bf16 has fewer bits."""
+
+
+def chooses(node: Node) -> bool:
+    """Whether it makes integers or bools of floats, so that a near tie may go either way."""
+    if op_name(node).startswith(("is", "max_pool", "adaptive_max_pool")):
+        return False
+    takes = (x for operand in node.all_input_nodes for x in tensor_types(operand))
+    return (
+        node.target is not operator.getitem
+        and any(x.dtype.is_floating_point for x in takes)
+        and any(
+            not x.dtype.is_floating_point and not x.dtype.is_complex for x in tensor_types(node)
+        )
+    )
 
 
 def peaks(emulator: Emulator, trial: Trial) -> tuple[Any, dict[Node, float]]:
@@ -113,10 +129,8 @@ class _Tape:
         return _op_of(node)(*args, **kwargs)
 
     def _is_end(self, node: Node) -> bool:
-        """Whether gradients start here: it leaves the engines, or only integers are made of it."""
-        if any(user not in self._ops for user in node.users):
-            return True
-        return not any(x.dtype.is_floating_point for y in node.users for x in tensor_types(y))
+        """Whether gradients start here: it leaves the engines, or a choice is made by it."""
+        return any(user not in self._ops or chooses(user) for user in node.users)
 
     def _tapped(self, node: Node, x: Tensor) -> Tensor:
         size = float(x.detach().nan_to_num(0, 0, 0).norm()) or 1.0

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,7 +13,7 @@ from poros_py.capture.captured_model import CapturedModel
 from poros_py.graph.origin import origin_of
 from poros_py.graph.types import draws_random_numbers, tensor_types
 from poros_py.overrides import Overrides
-from poros_py.verification.comparison import Tolerance
+from poros_py.verification.comparison import Tolerance, excess
 
 TOLERANCES = {
     "exact": Tolerance(),
@@ -68,10 +69,25 @@ def tolerance_of(
         bound = max(AUTO_TOLERANCE, TOLERANCES[own].relative_l2)
     if bound is None:
         return tolerances[coarsest_precision(captured, index)]
-    if own == "exact":
-        return tolerances[own]
-    floor = min(TOLERANCES[own].atol, bound / 200)
-    return Tolerance(atol=floor, max_error=5 * bound, relative_l2=bound, strays=bound)
+    return tolerances[own] if own == "exact" else _bounded(bound, TOLERANCES[own].atol)
+
+
+def _bounded(bound: float, floor: float) -> Tolerance:
+    return Tolerance(0.0, min(floor, bound / 200), 5 * bound, relative_l2=bound, strays=bound)
+
+
+def first_tolerance(captured: CapturedModel, index: int, final: Tolerance) -> Tolerance:
+    """The one to try for. "auto" allows no absolute error, which would hide an underflow."""
+    narrows = captured.options.precision == "auto" and not _own_half(captured.nodes[index])
+    return dataclasses.replace(final, atol=0.0) if narrows else final
+
+
+def least_bound(actual: Any, expected: Any, start: float = 1e-6) -> float:
+    """A round `tolerance` from `start` on that the result meets with room to spare, or else 1."""
+    bounds = (float(f"{digit}e{power}") for power in range(-12, 0) for digit in (1, 2, 5))
+    floor = TOLERANCES["fp32"].atol
+    met = (x for x in bounds if x >= start and excess(actual, expected, _bounded(x, floor)) <= 0.5)
+    return next(met, 1.0)
 
 
 def loosest_of(captured: CapturedModel, index: int) -> Tolerance:

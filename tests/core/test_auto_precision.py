@@ -1,6 +1,9 @@
 import io
+import re
 
+import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import poros_py as poros
@@ -55,6 +58,53 @@ def test_auto_raises_only_the_ops_that_need_it_and_a_file_keeps_them(builds):
     loaded = poros.load(io.BytesIO(file.getvalue()))
     assert loaded(x).equal(compiled(x))
     assert loaded.report.precision_reason == compiled.report.precision_reason != ""
+
+
+def test_a_result_that_underflows_fp16_is_not_excused_as_small():
+    weight, x = torch.randn(32, 32), torch.randn(64, 32) * 1e-9
+
+    def model(x):
+        return F.linear(x, weight.to(x.device))
+
+    assert error_of(poros.compile(model, (x,), precision="auto"), model, x) < 1e-2
+
+
+def test_near_ties_are_settled_without_bisection(builds):
+    model, x = Cancelling(), torch.randn(64, 16)
+    compiled = poros.compile(lambda x: model(x).topk(3), (x,), precision="auto")
+    assert len(builds) <= 5 and not any(each.in_torch for each in builds)
+    assert (compiled(x)[1] != model(x).topk(3)[1]).float().mean() <= 1e-2
+
+
+def advised(error):
+    return float(re.search(r"(?:tolerance=|one of )([\d.e-]+\d)", str(error.value))[1])
+
+
+def test_a_tolerance_that_is_too_fine_names_one_that_works():
+    model, x = Cancelling().body, torch.randn(64, 16)
+    with pytest.raises(poros.PorosError, match="finer than") as error:
+        poros.compile(model, (x,), precision="auto", tolerance=1e-9)
+    compiled = poros.compile(model, (x,), precision="auto", tolerance=advised(error))
+    assert error_of(compiled, model, x) <= advised(error) < 1e-4
+
+
+class Wavy(nn.Module):
+    def forward(self, x):
+        return (x * 3e4).sin()
+
+
+def test_a_model_that_magnifies_its_own_rounding_is_not_bisected(builds, poros_device):
+    rest = (nn.Linear(64, 64, bias=False) for _ in range(8))
+    model = nn.Sequential(nn.Linear(64, 64), Wavy(), *rest).to(poros_device)
+    x = torch.randn(16, 64).to(poros_device)
+    with pytest.raises(poros.PorosError, match="magnifies the rounding") as error:
+        poros.compile(model, (x,), fallback=False)
+    assert len(builds) == 1
+    assert not poros.compile(model, (x,), tolerance=advised(error)).report.fallbacks
+    builds.clear()
+    compiled = poros.compile(model, (x,))
+    assert len(builds) == 2 and len(compiled.report.engines[0].ops) >= 8
+    assert "magnifies" in compiled.report.fallbacks[0].reason
 
 
 def test_a_verifier_tries_more_sizes_and_repairs_nothing(scratch_registry):

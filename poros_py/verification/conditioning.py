@@ -1,0 +1,60 @@
+"""Finds whether a model magnifies the rounding of its own dtypes, which no engine can reproduce."""
+
+import bisect
+import functools
+from typing import Any
+
+import torch
+
+from poros_py.graph.metadata import key_of
+from poros_py.graph.types import all_nodes
+from poros_py.graph.variant import Variant
+from poros_py.lowering import lowered_graph
+from poros_py.lowering.precision import multiplies
+from poros_py.options import Options
+from poros_py.overrides import Overrides
+from poros_py.verification.emulation import Op, without_engines
+from poros_py.verification.judge import Judge
+from poros_py.verification.samples import SEED
+from poros_py.verification.trial import Trial
+
+
+class Conditioning:
+    """Runs the captured graph in PyTorch, as if matmuls and convolutions added in another order."""
+
+    def __init__(self, variant: Variant, options: Options, trial: Trial, judge: Judge) -> None:
+        self._trial, self._judge = trial, judge
+        captured = Overrides().with_torch(map(key_of, all_nodes(variant.graph)), "")
+        graph = lowered_graph(variant, options, captured)[0]
+        products = list(filter(multiplies, all_nodes(graph)))
+        self._keys = sorted(set(map(key_of, products)))
+        self._start = 0
+        self._states: dict[int, torch.Tensor] = {}
+        ops = {x: functools.partial(self._disturbed, x.target, key_of(x)) for x in products}
+        self._executable = without_engines(graph, ops, variant, options, self._states)
+        self._generator = torch.Generator(self._executable.device)
+        self._end = max(self._keys, default=0) + 1
+        self._undisturbed = self._result(self._end)
+
+    def excess(self, start: int = 0) -> float:
+        """How far the result moves, over what is allowed, with the ops from the key `start` on."""
+        return self._judge.excess(self._trial, self._result(start), self._undisturbed)
+
+    def start_for(self, aim: float) -> int:
+        """The first key from which on the ops may round otherwise, for an excess within the aim."""
+        count = bisect.bisect_left(self._keys, True, key=lambda key: self.excess(key) <= aim)
+        return [*self._keys, self._end][count]
+
+    def _result(self, start: int) -> Any:
+        self._start = start
+        self._generator.manual_seed(SEED)
+        return self._trial.emulated(self._executable, self._states.values())
+
+    def _disturbed(self, op: Op, key: int, /, *args: Any, **kwargs: Any) -> Any:
+        y = op(*args, **kwargs)
+        if key < self._start or not isinstance(y, torch.Tensor) or not y.is_floating_point():
+            return y
+        size = y.float().nan_to_num(0, 0, 0).abs()
+        noise = torch.randn(y.shape, generator=self._generator, device=y.device)
+        # A sum that cancels keeps the error of its terms.
+        return (y + noise * (size + size.mean()) * torch.finfo(y.dtype).eps / 2).to(y.dtype)
