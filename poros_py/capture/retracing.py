@@ -14,7 +14,11 @@ from poros_py.graph.torch_private import higher_order_op
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     """The program, traced again without its writes. This consumes `program`."""
-    ours = _stand_in_ops()
+    # `item` fails there on a tensor whose size or place in its storage is symbolic.
+    ours = {
+        **_stand_in_ops(),
+        torch.ops.aten.item.default: torch.ops.aten._local_scalar_dense.default,
+    }
     for module in program.graph_module.modules():
         if isinstance(module, GraphModule):
             for node in module.graph.nodes:

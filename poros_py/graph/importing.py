@@ -17,6 +17,7 @@ from poros_py.graph.types import TensorType, add_constant
 
 aten = torch.ops.aten
 
+NUMBER_READS = (aten.item.default, aten._local_scalar_dense.default)
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (*SYMBOLIC_TYPES, int, float)
 
@@ -67,6 +68,8 @@ class Importer:
                 target = _LAYOUT_FREE.get(node.target, node.target)
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = self._call(graph, node, target, args, kwargs, self.type(example))
+                if isinstance(example, torch.SymInt) and node.target in NUMBER_READS:
+                    annotate(values[node], number=self._expr(example))
         return map_arg(traced.graph.output_node().args[0], values.__getitem__)
 
     def type(self, example: Any) -> Any:

@@ -30,6 +30,7 @@ class Metadata(TypedDict, total=False):
     """The keys of `node.meta`. A `get_attr` node has one of constant, state, block and object."""
 
     type: Any
+    number: Any
     origin: Origin
     constant: torch.Tensor
     state: torch.Tensor
@@ -61,6 +62,11 @@ def block_of(node: Node) -> Graph | None:
 def ranges_of(node: Node) -> Ranges | None:
     """A block's own ranges, if it is lowered for sizes that depend on data."""
     return metadata(node).get("ranges")
+
+
+def number_of(node: Node) -> Any:
+    """The trace's symbol for an int that the node reads from a tensor, which sizes may hold."""
+    return metadata(node).get("number")
 
 
 def state_of(node: Node) -> torch.Tensor | None:

@@ -292,8 +292,20 @@ def registered_pytree_types() -> Mapping[Any, Any]:
 
 
 def pytree_node_of(value: Any) -> Any:
-    """The functions that take the value apart and put it together; None if it is a leaf."""
-    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+    """The functions that take the value apart and put it together; None if it is a leaf.
+
+    A class that was registered without keys for its parts, as those of `diffusers` are, gets some.
+    """
+    node = pytree.SUPPORTED_NODES.get(kind := pytree._get_node_type(value))
+    if node is not None and node.flatten_with_keys_fn is None:
+        with_keys = functools.partial(_with_positions, node.flatten_fn)
+        node = pytree.SUPPORTED_NODES[kind] = node._replace(flatten_with_keys_fn=with_keys)
+    return node
+
+
+def _with_positions(flatten: Callable[[Any], Any], value: Any) -> Any:
+    parts, context = flatten(value)
+    return [(pytree.SequenceKey(position), part) for position, part in enumerate(parts)], context
 
 
 def write_count(tensor: torch.Tensor) -> int:

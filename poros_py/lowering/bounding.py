@@ -8,7 +8,7 @@ engine can take, as when a mask picks nothing.
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -31,6 +31,7 @@ from poros_py.graph.types import (
 from poros_py.lowering.data_sizes import DataSizes
 from poros_py.lowering.partition import TOO_SMALL, is_light
 from poros_py.network.shape_checks import always_fits
+from poros_py.network.translation import BY_DATA
 
 aten = torch.ops.aten
 
@@ -38,7 +39,7 @@ MAX_VOLUME, MAX_GUESSED_VOLUME = 2**28, 2**24
 """The elements of one tensor at the top of the range; the second where that is a guess."""
 _OPT = 32
 _MAX_RAISED_MIN = 4
-_UNCHECKED = "a size depends on a tensor's values, so only PyTorch checks that its operands' {}"
+_UNCHECKED = BY_DATA + ", so only PyTorch checks that its operands' {}"
 
 
 def bound_data_sizes(graph: Graph, ranges: Ranges, kept: dict[int, str], checks: bool) -> None:
@@ -97,6 +98,31 @@ class _Bounder:
                 node.replace_all_uses_with(result)
         for node in reversed([node for nodes, _ in built for node in nodes]):
             self._graph.erase_node(node)
+        self._settle(stage)
+
+    def _settle(self, nodes: Container[Node]) -> None:
+        """Gives the ops outside the blocks those sizes that turn out to follow from the inputs'."""
+        for node in self._graph.nodes:
+            type = self._sizes.type(node)
+            if node.op != "call_function" or not tensor_types(node):
+                continue
+            is_settled = all(_is_checkable(x, self._ranges) for x in pytree.tree_leaves(type))
+            if node in self._sizes.makers:
+                if is_settled and type != type_of(node) and node.target is not operator.getitem:
+                    self._kept.setdefault(key_of(node), BY_DATA)
+            elif node in nodes:
+                put_values(node, self._values(node.all_input_nodes, self._ranges))
+            if is_settled:
+                annotate(node, type=type)
+
+    def _values(self, nodes: Iterable[Node], ranges: Ranges) -> dict[Node, Any]:
+        """An expression for each number among the nodes that follows from sizes in the ranges."""
+        numbers = ((node, self._sizes.number(node)) for node in nodes)
+        return {
+            node: Symbolic(number) if number.free_symbols else plain(number)
+            for node, number in numbers
+            if number is not None and number.free_symbols <= ranges.keys()
+        }
 
     def _stages(self) -> dict[Node, int]:
         """Odd stages are blocks. A node goes in the first stage of its kind that can take it."""
@@ -178,12 +204,9 @@ class _Bounder:
 
     def _specialize(self, block: Graph, copies: dict[Node, Node], ranges: Ranges) -> None:
         """Puts the block's types in our symbols, and expressions in place of its numbers."""
-        numbers = {}
+        numbers = {copies[node]: value for node, value in self._values(copies, ranges).items()}
         for node, copy in copies.items():
             annotate(copy, type=self._sizes.type(node))
-            number = self._sizes.number(node)
-            if number is not None and number.free_symbols <= ranges.keys():
-                numbers[copy] = Symbolic(number) if number.free_symbols else plain(number)
         for node in block.nodes:
             put_values(node, numbers)
             if not always_fits(node, ranges):

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from poros_py.graph.metadata import number_of
 from poros_py.graph.symbols import Dim, Range, Ranges, Symbolic, bounds, plain, size_symbol
 from poros_py.graph.torch_private import OpOverload, assert_scalar, pytree, size_functions
 from poros_py.graph.types import MASK_DTYPES, TensorType, named_arguments, tensor_types, type_of
@@ -66,12 +67,16 @@ class DataSizes:
         self._dims: dict[Dim, Dim] = {}
         self._numbers: dict[Node, Any] = {}
         """The trace's expression for each number that follows from sizes."""
+        self._read: set[Node] = set()
+        """Those of them that rest on a tensor's values, and so count only in assertions."""
         self._asserted: list[Any] = []
         for node in graph.nodes:
             if node.target is assert_scalar and node.args[0] in self._numbers:
                 self._asserted.append(self._numbers[node.args[0]])
             elif type_of(node) is None and (number := self._evaluated(node)) is not None:
                 self._numbers[node] = number
+                if number_of(node) is not None or not self._read.isdisjoint(node.all_input_nodes):
+                    self._read.add(node)
         for node in graph.nodes:
             self._note(node)
 
@@ -85,7 +90,7 @@ class DataSizes:
 
     def number(self, node: Node) -> Any:
         """The node's value in our symbols, if it is a number that follows from sizes. Else None."""
-        if node not in self._numbers:
+        if node not in self._numbers or node in self._read:
             return None
         expr = self._renamed(self._numbers[node])
         return expr if self._is_known(expr) else None
@@ -112,7 +117,7 @@ class DataSizes:
                 return _ON_NUMBERS[node.target](*arguments)
             except (TypeError, AssertionError, ZeroDivisionError):
                 return None  # Operands that PyTorch's functions do not take, such as floats.
-        return None
+        return number_of(node)
 
     def _note(self, node: Node) -> None:
         if _selects(node):
@@ -124,13 +129,15 @@ class DataSizes:
                 if node.target is aten.slice.Tensor and not self._is_known(self._renamed(dim)):
                     self._note_slice(node, dim)
                 ours = self._renamed(dim)
-                # A sum is a size of its own: any of its parts may be empty while it is not.
-                is_sum = ours.is_Add and len(ours.free_symbols & self.made.keys()) > 1
-                if self._is_known(ours) and not is_sum:
+                if self._is_settled(ours):
                     self._dims[dim] = plain(ours)
                     continue
                 self.makers.add(node)
-                if type is type_of(node):  # Of several results, the one that is read owns it.
+                if type is not type_of(node):
+                    continue  # Of several results, the one that is read owns it.
+                if (equal := self._asserted_equal(dim)) is not None:
+                    self._symbols[dim], self._dims[dim] = equal, plain(equal)
+                else:
                     symbol = size_symbol(f"{node.name}, {axis} by data")
                     self.made[symbol] = self._bounded(node, axis, dim, ours)
                     self._dims[dim] = self._symbols[dim] = symbol
@@ -147,12 +154,29 @@ class DataSizes:
             )
             self._symbols[dim] = Max(last - first, 0)
 
+    def _is_settled(self, size: Any) -> bool:
+        """Whether it needs no symbol. A sum does, as a part of it may be empty while it is not."""
+        is_sum = size.is_Add and len(size.free_symbols & self.made.keys()) > 1
+        return self._is_known(size) and not is_sum
+
+    def _asserted_equal(self, dim: Any) -> Any:
+        """An earlier size that each call checks this one to be equal to."""
+        gaps = (each.lhs - each.rhs for each in self._asserted if isinstance(each, sympy.Eq))
+        others = (dim + sign * gap for gap in gaps for sign in (1, -1))
+        apart = (each for each in others if each.free_symbols.isdisjoint(dim.free_symbols))
+        simple = (
+            each
+            for each in map(self._renamed, apart)
+            if each in self.made or each.free_symbols <= self._ranges.keys()
+        )
+        return next(simple, None)
+
     def _is_known(self, expr: Any) -> bool:
         return all(each in self._ranges or each in self.made for each in expr.free_symbols)
 
     def _renamed(self, expr: Any) -> Any:
         for whole, symbol in reversed(self._symbols.items()):
-            if whole.is_Add and isinstance(expr, sympy.Expr):
+            if whole.is_Add and symbol in self.made and isinstance(expr, sympy.Expr):
                 term = next(x for x in whole.args if not x.free_symbols <= self._ranges.keys())
                 shorter = sympy.expand_mul(expr.xreplace({term: symbol - whole + term}))
                 if len(shorter.free_symbols - {symbol}) < len(expr.free_symbols) - (

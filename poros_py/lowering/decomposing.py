@@ -86,6 +86,9 @@ class Decomposer:
             guards = self._recorder.take({}, self._ranges)
         assert callable(node.target)
         for guard, sizes in _witnesses(guards, self._ranges):
+            shapes = (each.shape_at(sizes) for each in described if isinstance(each, TensorType))
+            if any(size < 0 for shape in shapes for size in shape):
+                continue  # No call has these sizes, as when a mask would pick more than there is.
             runner = _ShapeChecker(traced, sizes)
             if not _agree(functools.partial(call, node.target), runner.run, _samples(node, sizes)):
                 return Unsupported(f"its decomposition holds only where {guard.text}")

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from poros_py.graph.evaluation import run_node
+from poros_py.graph.importing import NUMBER_READS
 from poros_py.graph.metadata import annotate, key_of
 from poros_py.graph.origin import origin_of
 from poros_py.graph.symbols import Symbolic
@@ -27,7 +28,6 @@ from poros_py.graph.types import (
 
 aten = torch.ops.aten
 
-_READS = (aten.item.default, aten._local_scalar_dense.default)
 _ARITHMETIC: dict[Any, Any] = {
     operator.add: aten.add.Tensor,
     operator.sub: aten.sub.Tensor,
@@ -44,7 +44,7 @@ def keep_numbers_in_tensors(graph: Graph, kept: Container[int]) -> None:
 
     `kept` holds the keys of the nodes that are to stay as they are.
     """
-    if not any(graph.find_nodes(op="call_function", target=read) for read in _READS):
+    if not any(graph.find_nodes(op="call_function", target=read) for read in NUMBER_READS):
         return
     constants = _Constants(graph)
     for node in list(graph.nodes):
@@ -158,7 +158,7 @@ class _Rewriter:
             )
         own = _dtype_of(number)
         assert own is not None
-        if number.target in _READS:
+        if number.target in NUMBER_READS:
             (source,) = number.all_input_nodes
             scalar = TensorType(type_of(source).dtype, ())
             made = self._call(aten.reshape.default, scalar, source, [])
@@ -189,7 +189,7 @@ def _dtype_of(number: Any) -> torch.dtype | None:
         return torch.int64 if getattr(number.expr, "is_integer", False) else None
     if not isinstance(number, Node):
         return {bool: torch.bool, int: torch.int64, float: torch.float32}.get(type(number))
-    if number.target in _READS:
+    if number.target in NUMBER_READS:
         dtype: torch.dtype = type_of(number.all_input_nodes[0]).dtype
         if dtype.is_complex or dtype == torch.float64:
             return None

@@ -36,6 +36,7 @@ from poros_py.network.registry import call_converter, converter_for, note_use, u
 from poros_py.network.tensor import Tensor
 
 _COMPUTED = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
+BY_DATA = "a size depends on a tensor's values"
 
 
 class ConversionFailed(Unsupported):
@@ -91,7 +92,7 @@ def beyond_engines(node: Node, ranges: Ranges) -> str | None:
     operands = [type_of(operand) for operand in computed]
     for each in [*operands, *results]:
         if not each.symbols <= ranges.keys():  # NON_ZERO_FAILS
-            return "a size depends on a tensor's values"
+            return BY_DATA
         if each.dtype not in _COMPUTED and (each.dtype != torch.uint8 or each in results):
             return f"TensorRT does not compute in {dtype_name(each.dtype)}"
         limits = [bounds(dim, ranges) for dim in each.shape]

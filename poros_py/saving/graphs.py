@@ -52,6 +52,7 @@ class GraphWriter:
                 "args": encoded(list(node.args)),
                 "kwargs": {name: encoded(value) for name, value in node.kwargs.items()},
                 "origin": origin and [origin.op, origin.location, origin.call],
+                **({"number": encoded(meta["number"])} if "number" in meta else {}),
             }
         if "block" in meta:
             return {"kind": "block", **data, "graph": self._graph(meta["block"])}
@@ -111,6 +112,8 @@ class GraphReader:
             node = graph.create_node("call_function", op_named(data["op"]), args, kwargs, name)
             if data["origin"]:
                 annotate(node, origin=Origin(*data["origin"]))
+            if "number" in data:
+                annotate(node, number=decoded(data["number"]))
         elif kind == "block":
             node = graph.create_node("get_attr", "block", name=name)
             annotate(node, block=self._graph(data["graph"]))

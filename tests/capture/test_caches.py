@@ -109,6 +109,7 @@ def test_a_class_that_is_not_imported_gets_a_stand_in(decode, monkeypatch):
     assert type(ours) is not Cache and ours.layers[0].length == 2
 
 
+@pytest.mark.slow
 def test_a_cache_of_full_size_is_written_in_place():
     @dataclasses.dataclass
     class Static:
@@ -140,6 +141,7 @@ def test_a_tensor_that_is_stored_in_a_dict_or_a_list():
     assert_same((compiled(x, *ours), ours), (step(x, *theirs), theirs))
 
 
+@pytest.mark.slow
 def test_a_list_that_is_written_and_passed_twice_is_refused():
     def step(first, second):
         first[0] = first[0] + 1
@@ -150,6 +152,7 @@ def test_a_list_that_is_written_and_passed_twice_is_refused():
         poros.compile(step, ([x], [x]))(shared := [x], shared)
 
 
+@pytest.mark.slow
 def test_an_object_that_is_held_twice():
     def step(first, second):
         first.keys = first.keys + 1
@@ -169,16 +172,12 @@ def test_a_registered_pytree_is_updated_too():
 
     def step(pair):
         pair.parts = [pair.parts[0] * 2]
-        return pair.parts[0] + 1
+        return Pair([pair.parts[0] + 1])
 
-    pytree.register_pytree_node(
-        Pair,
-        lambda pair: (list(pair.parts), None),
-        lambda parts, _: Pair(list(parts)),
-        flatten_with_keys_fn=lambda pair: ([(pytree.SequenceKey(0), pair.parts[0])], None),
-    )
+    # It has no keys for its parts, as the outputs of diffusers have none.
+    pytree.register_pytree_node(Pair, lambda x: (list(x.parts), None), lambda x, _: Pair(list(x)))
     x = torch.randn(2)
-    assert_close(poros.compile(step, (Pair([x]),))(ours := Pair([x])), x * 2 + 1)
+    assert_close(poros.compile(step, (Pair([x]),))(ours := Pair([x])).parts, [x * 2 + 1])
     assert_close(ours.parts, [x * 2])
 
 

@@ -125,6 +125,16 @@ def differences(x):
     return rows[1:].tanh() * 2
 
 
+def routed(x):
+    rows, count = x.flatten(0, 1), (x[..., 0] > 0).sum()
+    parts = rows.split(torch.stack([count, rows.shape[0] - count]).tolist())
+    return HEAD(torch.cat([HEAD(part) for part in parts]) * rows[:, :1])
+
+
+def of_equal_counts(x):
+    return HEAD(picked(x)) + x.repeat(1, 2, 1)[F.pad(x[..., 0].roll(1) > 0, (0, 6))]
+
+
 def by_class(x):
     rows = picked(x)
     boxes = torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:].abs() + 1], 1)
@@ -144,6 +154,8 @@ def slow(*values):
     ("function", "makers"),
     [
         (suppressed, {"index", "nms"}),
+        slow(routed, {"split_with_sizes", "cat"}),
+        slow(of_equal_counts, {"index"}),
         slow(by_class, {"index", "batched_nms"}),
         slow(with_shortcuts_for_no_rows, {"index"}),
         slow(averaged, {"index"}),

@@ -43,6 +43,7 @@ def test_another_number_is_refused(compiled, at, message):
         compiled(torch.randn(8, 2), torch.randn(1, 2), at)
 
 
+@pytest.mark.slow
 def test_an_int_that_may_be_negative_and_chooses_a_path():
     def shifted(x, by):
         return x.roll(1) * by if by < 0 else x + by

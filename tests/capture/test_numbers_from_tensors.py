@@ -35,6 +35,15 @@ def test_a_number_from_an_input():
     assert_in_one_engine(model, torch.randn(3, 4))
 
 
+@pytest.mark.slow
+def test_a_number_from_the_last_row_of_an_input_that_is_written():
+    def model(x):
+        return x.add_(1) * x[-1, 0].item()
+
+    compiled, x = poros.compile(model, (BATCH,), fallback=False), torch.randn(3, 4)
+    assert_close(compiled(x.clone()), model(x))
+
+
 def test_a_number_past_the_range_of_fp16():
     x = torch.tensor([300.0, 1.0, 200.0], dtype=torch.float16)
     assert_in_one_engine(lambda x: x / x.float().square().sum().item(), x, x)

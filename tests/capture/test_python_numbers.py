@@ -22,6 +22,7 @@ def test_a_size_stays_dynamic_through_int_float_and_len():
     assert_close(compiled(x := torch.randn(37, 4)), model(x))
 
 
+@pytest.mark.slow
 def test_a_length_regulator():
     head = nn.Linear(4, 2)
 
@@ -51,6 +52,7 @@ def test_a_loop_over_a_dynamic_size_is_refused_after_short_traces(rows, capsys):
     assert capsys.readouterr().out.count("step") == 2 + 3 + 4
 
 
+@pytest.mark.slow
 def test_a_size_that_is_fixed_to_no_effect_is_still_served():
     def model(x):
         return x * 2 if range(x.shape[0]) else x
