@@ -18,6 +18,7 @@ from poros_py.verification.tolerances import own_precision, tolerance_of
 
 ALL_CALLS_UP_TO = 64
 THEN_ONE_IN = 16
+TIMED_ON = ("cuda",)
 _SMALL = 1024
 
 
@@ -83,7 +84,7 @@ def _observed(result: Any, call: Call) -> Values:
 def time_part(router: Router, part: Part, kind: Kind) -> None:
     """Notes the time of a call through the router and of one in PyTorch, if engines are real."""
     device = part.compiled._captured.options.device
-    if device.type != "cuda":
+    if device.type not in TIMED_ON:
         return
     example = kind.example.call()
 

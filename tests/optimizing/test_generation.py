@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import poros_py as poros
 from poros_py.optimizing import checking
+from poros_py.optimizing.calls import Call, Kind
 
 SIZES = {
     "vocab_size": 64,
@@ -47,7 +48,7 @@ def llama(device):
     torch.manual_seed(0)
     model, seen = language_model("llama").to(device), prompts(2, 5, device)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checking, "time_part", lambda *_: None)
+        patch.setattr(checking, "TIMED_ON", ())
         ranges = {"cache": (8, 32), "length": (2, 16)}
         return model, poros.optimize(
             model, lambda m: m.generate(**seen, max_new_tokens=3), ranges=ranges
@@ -120,6 +121,21 @@ def test_a_file_loads_into_the_model_from_its_folder(llama, device, tmp_path):
     with torch.inference_mode():
         assert_close(*(m.generate(**inputs, max_new_tokens=5) for m in (model, loaded)))
     assert (steps(loaded), loaded.poros.report.pytorch_calls) == (4, 0)
+
+
+def test_a_step_can_be_timed_again_and_again(llama, device, monkeypatch):
+    model, fast = llama
+    inputs, calls = prompts(2, 5, device), []
+    watching = model.register_forward_pre_hook(
+        lambda _, *call: calls.append(Kind(Call(*call), is_step=True)), with_kwargs=True
+    )
+    with watching:
+        model.generate(**inputs, max_new_tokens=2)
+    monkeypatch.setattr(checking, "TIMED_ON", ("cpu", "cuda"))
+    monkeypatch.setattr(checking, "seconds_per_call", lambda call, _: len([call(), call()]))
+    before, part = steps(fast), fast.forward.parts[0]
+    checking.time_part(fast.forward, part, calls[1])
+    assert steps(fast) == before + 2 and part.findings.pytorch_milliseconds == 2000
 
 
 ARCHITECTURES = {

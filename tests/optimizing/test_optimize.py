@@ -65,7 +65,7 @@ def first():
     torch.manual_seed(0)
     model, x = Gated().eval(), torch.randn(2, 5, 4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checking, "time_part", lambda *_: None)
+        patch.setattr(checking, "TIMED_ON", ())
         return model, poros.optimize(model, lambda m: m(x))
 
 
@@ -213,6 +213,29 @@ def test_a_refusal_by_compile_points_here():
         poros.compile(Gated(), (torch.randn(2, 4),))
 
 
+def test_a_run_that_changes_the_weights_is_refused():
+    with pytest.raises(PorosError, match=r"run changes the model \(weight has other values"):
+        poros.optimize(nn.PReLU(), lambda m: m.weight.add_(1) * m(torch.ones(())), verify=False)
+
+
+@pytest.mark.slow
+def test_a_scripted_module_inside_an_eager_one():
+    model, x = nn.Sequential(torch.jit.script(Gated().body), nn.Tanh()).eval(), torch.randn(2, 4)
+    fast = poros.load(saved(poros.optimize(model, lambda m: m(x))), into=model)
+    assert_close(fast(x := torch.randn(3, 4)), model(x), **CLOSE)
+    assert parts(fast) == {"0": 1}
+
+
+@pytest.mark.slow
+def test_engines_serve_only_under_the_autocast_of_the_run():
+    model, x = Gated().body, torch.randn(2, 4)
+    run = torch.autocast("cpu", torch.bfloat16)(lambda m: m(x))
+    fast = poros.optimize(model, run)
+    assert_close(run(fast), run(model), atol=3e-2, rtol=3e-2)
+    assert_close(fast(x), model(x))
+    assert (fast.poros.report.engine_calls, fast.poros.report.pytorch_calls) == (1, 1)
+
+
 def test_hooks_go_on_running():
     model, shapes, x = nn.Sequential(Gated().body, nn.Tanh()), [], torch.randn(2, 4)
     model[0].register_forward_hook(lambda *call: shapes.append(call[2].shape) or call[2] * 2)
@@ -331,17 +354,18 @@ def test_a_run_that_differs_each_time_is_said_to():
 
 
 def test_a_part_that_is_no_faster_is_left_out(monkeypatch):
-    def time_part(router, part, kind):
-        part.findings.milliseconds, part.findings.pytorch_milliseconds = 2.0, 1.5
+    """On the host's tensors, no engine of one small layer beats PyTorch."""
+    monkeypatch.setattr(checking, "TIMED_ON", ("cpu", "cuda"))
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    fast = poros.optimize(nn.Linear(4, 2), lambda m: m(torch.ones(2, 4)), ranges=AS_SEEN)
+    assert "ms and PyTorch" in reason_for(fast, "") and not parts(fast)
 
-    monkeypatch.setattr(checking, "time_part", time_part)
-    fast = poros.optimize(Gated().body, lambda m: m(torch.ones(2, 4)), ranges=AS_SEEN)
-    assert reason_for(fast, "") == "engines take 2 ms and PyTorch 1.5 ms" and not parts(fast)
 
-
-def test_parts_are_timed_and_weights_parked_on_a_gpu(device):
+def test_parts_are_timed_and_weights_parked_on_a_gpu(device, monkeypatch):
     if device != "cuda":
         pytest.skip("needs a GPU")
+    monkeypatch.setattr(checking, "TIMED_ON", ("cuda",))
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(40))).half().cuda()
     x, large = (torch.randn(n, 512).half().cuda() for n in (2, 99))
     fast = poros.optimize(model, lambda m: m(x), ranges=AS_SEEN)
