@@ -3,6 +3,7 @@
 import enum
 import functools
 import hashlib
+import re
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,7 +15,7 @@ from torch import nn
 from poros_py.capture.reachable import Reachable
 from poros_py.graph.objects import is_object
 from poros_py.graph.signature import CONSTANT_TYPES
-from poros_py.graph.torch_private import MODULE_MEMBERS, RECURRENT_CACHES
+from poros_py.graph.torch_private import MODULE_MEMBERS, RECURRENT_CACHES, method_of, native_module
 from poros_py.optimizing.digests import digest, is_dense
 from poros_py.optimizing.probing import is_derived
 from poros_py.optimizing.torch_private import hooks_of, without_overrides, write_counts
@@ -54,6 +55,8 @@ class Contents:
     def __init__(self, module: nn.Module, names: Iterable[str]) -> None:
         self.leaves: dict[str, Any] = {}
         self.containers: list[Any] = []
+        self.scripted: list[nn.Module] = []
+        """Their attributes are in no container of Python's."""
         self._names, self._root = frozenset(names), module
         self._seen: dict[int, str] = {}
         self._visit(module, "")
@@ -94,7 +97,11 @@ class Contents:
         forward = own.get("forward")
         parts["forward"] = forward.replaced if isinstance(forward, StandIn) else forward
         if isinstance(value, torch.jit.ScriptModule):
-            parts["forward"] = getattr(value, "code", None)
+            code = getattr(method_of(native_module(value), "forward"), "code", "")
+            parts.update(
+                forward=re.sub(r"___torch_mangle_\d+\.", "", code), training=value.training
+            )
+            self.scripted.append(value)
         for members in (own[name] for name in MODULE_MEMBERS):
             self.containers += [members] if isinstance(members, dict) else []
             parts.update(members.items())
@@ -151,6 +158,7 @@ class _Stamp:
         with without_overrides():
             self._dense = list(filter(is_dense, self.tensors))
             self._counted = [each for each in self.tensors if not each.is_inference()]
+        self._scripted = contents.scripted
         self._marks = self._marks_now()
 
     @staticmethod
@@ -164,9 +172,10 @@ class _Stamp:
             return {key: kept(value) for key, value in container.items()}
         return list(map(kept, container))
 
-    def _marks_now(self) -> tuple[list[int], list[int]]:
+    def _marks_now(self) -> tuple[list[Any], ...]:
+        modes = [each.training for each in self._scripted]
         with without_overrides():
-            return write_counts(self._counted), list(map(torch.Tensor.data_ptr, self._dense))
+            return write_counts(self._counted), list(map(torch.Tensor.data_ptr, self._dense)), modes
 
     def holds(self) -> bool:
         try:

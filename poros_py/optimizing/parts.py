@@ -58,6 +58,8 @@ class Interceptor(StandIn):
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.replaced = module, vars(module).get("forward")
+        if isinstance(module, torch.jit.ScriptModule):  # Its class does not have it.
+            self.replaced = module.forward
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

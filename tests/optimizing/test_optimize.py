@@ -223,7 +223,8 @@ def test_a_scripted_module_inside_an_eager_one():
     model, x = nn.Sequential(torch.jit.script(Gated().body), nn.Tanh()).eval(), torch.randn(2, 4)
     fast = poros.load(saved(poros.optimize(model, lambda m: m(x))), into=model)
     assert_close(fast(x := torch.randn(3, 4)), model(x), **CLOSE)
-    assert parts(fast) == {"0": 1}
+    fast.train()(x)
+    assert parts(fast) == {"0": 1} and "training is True" in fast.poros.report.misses[0].reason
 
 
 @pytest.mark.slow
