@@ -47,7 +47,9 @@ def _instance_norm(
 
 
 SPELLINGS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((torch.istft, Tensor.istft), _istft),
-    **dict.fromkeys((torch.narrow, Tensor.narrow), _narrow),
+    torch.istft: _istft,
+    Tensor.istft: _istft,
+    torch.narrow: _narrow,
+    Tensor.narrow: _narrow,
     F.instance_norm: _instance_norm,
 }

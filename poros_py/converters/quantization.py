@@ -5,6 +5,7 @@ Each is float32 arithmetic in the order of PyTorch's kernel, which decides how a
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from poros_py.converters.float32_matmul import float32_matmul
-from poros_py.network.registry import decomposition, library_decomposition
+from poros_py.network.registry import Function, decomposition, library_decomposition
 
 aten = torch.ops.aten
 
@@ -102,7 +103,7 @@ def learned_fake_quantize_channels(
     return fake_quantize_channels(x, scale, zero.round().clamp(low, high).int(), axis, low, high)
 
 
-def _decomposed(op: str, *overloads: str) -> Any:
+def _decomposed(op: str, *overloads: str) -> Callable[[Function], Function]:
     """Registers for an op of the namespace that PT2E quantization writes."""
     names = (f"quantized_decomposed.{op}.{each}" for each in ("default", *overloads))
     return library_decomposition(*names)
@@ -192,5 +193,5 @@ def int8_weight_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Exact: sums short enough for float32, which are then added in int32."""
     pieces = zip(a.split(MAX_EXACT_TERMS, 1), b.split(MAX_EXACT_TERMS), strict=True)
-    sums = (float32_matmul(x.float(), y.float()).int() for x, y in pieces)
+    sums: list[Tensor] = [float32_matmul(x.float(), y.float()).int() for x, y in pieces]
     return functools.reduce(torch.add, sums)

@@ -53,8 +53,8 @@ def wrapped(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == torch.bool or x.dtype == dtype:
         return x.int()
     # PyTorch takes a float to uint8 through int64, so a negative one wraps.
-    whole = (x.long() if x.is_floating_point() and dtype == torch.uint8 else x).int()
-    span = 2**limits.bits
+    whole: Tensor = (x.long() if x.is_floating_point() and dtype == torch.uint8 else x).int()
+    span = 1 << limits.bits
     turns: Tensor = (whole - limits.min if limits.min else whole) // span
     return whole - turns * span
 
