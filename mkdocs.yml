@@ -67,5 +67,6 @@ nav:
       - docs/cli.md
       - docs/environment.md
       - docs/supported-ops.md
+      - docs/supported-models.md
       - docs/measurements.md
       - docs/format.md

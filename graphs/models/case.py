@@ -20,9 +20,13 @@ class Size(NamedTuple):
     length: int
 
 
-MIN, OPT, MAX = Size(1, 4), Size(2, 8), Size(5, 24)
-JUDGED = (Size(3, 13), Size(4, 19), Size(1, 11))
-"""Verification tries min, opt, max and one more shape, so it misses one of the first two."""
+MIN, OPT, MAX = Size(1, 4), Size(2, 8), Size(7, 24)
+JUDGED = (Size(3, 13), Size(5, 19), Size(6, 7), Size(1, 11))
+"""Beside min, opt, max and the ladder's batches, verification tries a seeded shape and a padded
+one. So it misses one of the first three, even where only the batch varies."""
+SIZES = f"compiled for {tuple(MIN)} to {tuple(MAX)}, judged at " + ", ".join(
+    str(tuple(size)) for size in JUDGED
+)
 
 
 @dataclass

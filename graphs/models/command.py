@@ -20,6 +20,7 @@ import torch
 
 import poros_py as poros
 from graphs.models import catalogue, page, processes, results
+from graphs.models.case import SIZES
 from graphs.models.judging import progress_of
 from graphs.models.results import FAULTS, Verdict
 from poros_py.builder.workers import end_idle_workers
@@ -105,7 +106,7 @@ def _run(chosen: list[str], given: argparse.Namespace) -> None:
     _warm_up()
     for count, outcome in enumerate(processes.outcomes(left, judge, slots, given.seconds), 1):
         outcome.executor, outcome.finished = executor, time.time()
-        outcome.versions, outcome.revision = versions, revision
+        outcome.versions, outcome.revision, outcome.sizes = versions, revision, SIZES
         results.append(file, outcome)
         reason = outcome.refusal or next(iter(outcome.reasons), "")
         took = f" ({outcome.seconds} s)" if outcome.seconds else ""

@@ -5,7 +5,6 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from graphs.models.case import JUDGED, MAX, MIN
 from graphs.models.comparing import TOLERANCE
 from graphs.models.results import RIGHT, Outcome, Verdict
 
@@ -29,12 +28,11 @@ torchvision's and torchaudio's architectures. Each is cut to few and narrow laye
 each kind, and gets random weights under which its results depend on its inputs. Key-value caches
 are off. A model marked † was given text alone, though it takes images or sound too.
 
-Each is compiled in float32 with default options, in a process of its own, for batches of
-{MIN.batch} to {MAX.batch} and lengths of {MIN.length} to {MAX.length} tokens, or as many steps of
-sound. Images keep one size, except a torchvision detector's. It is then called on new values at
-(batch, length) = {", ".join(str(tuple(size)) for size in JUDGED)}; verification tries at most one
-of the first two. A float may differ from eager's by {TOLERANCE:g} of the sum of its own size and
-its tensor's mean size. Integers must be equal."""
+Each is compiled in float32 with default options, in a process of its own, for a range of batch and
+length. A length counts tokens, or steps of sound; images keep one size, except a torchvision
+detector's. It is then called on new values at several shapes, at least one of which verification
+did not try. A float may differ from eager's by {TOLERANCE:g} of the sum of its own size and its
+tensor's mean size. Integers must be equal."""
 _MAX_REASON = 220
 
 
@@ -60,7 +58,7 @@ def _summary(executor: str, names: list[str], run: list[Outcome]) -> Iterator[st
     names = [*{*names, *(each.model for each in run)}]
     text = f"**{len(run)} of {len(names)} models were run**, and {len(judged)} of them constructed."
     if len(run) < len(names):
-        text += " The sweep takes them in a fixed, shuffled order."
+        text += " Each library's are taken in a fixed, shuffled order; the table says how many."
     if judged:
         text += (
             f" Of these, {_share(judged, RIGHT)} are right with engines, and"
@@ -83,6 +81,8 @@ def _summary(executor: str, names: list[str], run: list[Outcome]) -> Iterator[st
     revisions = dict.fromkeys(x.revision for x in sorted(run, key=lambda x: x.finished))
     commits = ", ".join(filter(None, revisions)) or "unknown"
     yield _filled(f"With {versions}. Each model's latest result counts; commits: {commits}.")
+    for sizes, count in Counter(each.sizes for each in judged).most_common():
+        yield f"- {count} models, by (batch, length): {sizes}."
 
 
 def _details(executor: str, names: list[str], run: list[Outcome]) -> Iterator[str]:
@@ -132,6 +132,7 @@ def _general(reason: str) -> str:
         (r"(?<![\w.])/(?:[\w.+-]+/)+", ""),  # Folders.
         (r"\w+ cannot be captured for inputs \(.*?\): ", "cannot be captured: "),
         (r"; (check|give|use|pass|narrow|try|write|compile) .*", ""),  # The advice.
+        (r"(TensorRT fails to build it): .*", r"\1"),
         (r"\b([su])\d+\b", r"\1"),  # Symbols' numbers.
     ):
         reason = re.sub(pattern, replacement, reason)

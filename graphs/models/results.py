@@ -49,6 +49,7 @@ class Outcome:
     """The CPU time of the model's process and the builder's workers."""
     executor: str = ""
     versions: str = ""
+    sizes: str = ""
     revision: str = ""
     """The commit of poros_py."""
     finished: float = 0.0

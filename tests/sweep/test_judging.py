@@ -10,6 +10,7 @@ from graphs.models.case import JUDGED, MAX, MIN, OPT, Case
 from graphs.models.comparing import difference
 from graphs.models.results import Verdict
 from graphs.models.weights import drop_repeated_blocks
+from poros_py.verification.trial import Trial
 
 EXECUTOR = "gpu" if torch.cuda.is_available() else "simulator"
 
@@ -34,6 +35,20 @@ def judged(model):
 def test_a_model_in_one_engine_compiles():
     outcome = judged(Then())
     assert (outcome.verdict, outcome.reasons) == (Verdict.COMPILES, [])
+
+
+def test_verification_misses_a_judged_shape_where_only_the_batch_varies(monkeypatch):
+    batches, real = [], Trial.actual
+
+    def actual(trial, *rest):
+        batches.append(len(trial.inputs[0]))
+        return real(trial, *rest)
+
+    monkeypatch.setattr(Trial, "actual", actual)
+    case = Case(Then().eval(), lambda batch, _: (torch.randn(batch, 4),))
+    assert list(judging.judge("ours/model", case, EXECUTOR))[-1].verdict is Verdict.COMPILES
+    assert {MIN.batch, MAX.batch} <= set(batches)
+    assert {size.batch for size in JUDGED} - set(batches)
 
 
 def test_a_fallback_names_its_op(opaque):
