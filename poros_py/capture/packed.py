@@ -79,10 +79,10 @@ class _Packed(PackedSequence):
         """The batch, with anything in its padding. `data` may have been written to."""
         return self.layout.padded(self.data) if "data" in vars(self) else self._padded
 
-    data = functools.cached_property(lambda self: self.layout.packed(self._padded))  # type: ignore[assignment]
-    batch_sizes = property(lambda self: self.layout.batch_sizes)  # type: ignore[assignment]
-    sorted_indices = property(lambda self: self.layout.order)  # type: ignore[assignment]
-    unsorted_indices = property(lambda self: self.layout.inverse)  # type: ignore[assignment]
+    data = functools.cached_property(lambda self: self.layout.packed(self._padded))
+    batch_sizes = property(lambda self: self.layout.batch_sizes)
+    sorted_indices = property(lambda self: self.layout.order)
+    unsorted_indices = property(lambda self: self.layout.inverse)
 
     def __iter__(self) -> Iterator[Any]:
         return (getattr(self, name) for name in self._fields)
@@ -90,8 +90,9 @@ class _Packed(PackedSequence):
     def __getitem__(self, index: Any) -> Any:
         return getattr(self, self._fields[index]) if type(index) is int else tuple(self)[index]
 
-    def _replace(self, **fields: Any) -> Any:  # type: ignore[misc]
-        return PackedSequence(**dict(zip(self._fields, self, strict=True)) | fields)
+    def _replace(self, **fields: Any) -> Any:
+        own: dict[str, Any] = dict(zip(self._fields, self, strict=True))
+        return PackedSequence(**own | fields)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         return self.of(self.padded.to(*args, **kwargs), self.layout)

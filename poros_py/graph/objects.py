@@ -26,6 +26,7 @@ Parts = dict[Any, Any]
 
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "paddle", "sympy", "torch"}
 _PLAIN = (types.SimpleNamespace, collections.UserDict, collections.UserList)
+_PLAIN_MAKERS: tuple[Any, ...] = (object.__new__, types.SimpleNamespace.__new__)
 _LEAVES = frozenset({torch.Tensor, Input, bool, int, float, str, type(None), torch.device})
 _LOCAL_CLASSES = weakref.WeakValueDictionary[tuple[str, str], type]()
 """Those that their names do not lead to, as they were defined in a function."""
@@ -100,7 +101,7 @@ def _is_plain_class(kind: type) -> bool:
     foreign = [each for each in bases if str(each.__module__).partition(".")[0] in _LIBRARIES]
     return (
         kind not in (object, Input)
-        and any(kind.__new__ is base.__new__ for base in (object, types.SimpleNamespace))
+        and kind.__new__ in _PLAIN_MAKERS
         and all(each.__module__ in ("abc", "collections.abc", "typing") for each in foreign)
     )
 

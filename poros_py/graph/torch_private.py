@@ -254,12 +254,32 @@ def _set_cudnn_enabled(*flags: Any, **named: Any) -> Any:
     return (before,)
 
 
+class _SympyForSizes:
+    """SymPy as PyTorch's division of sizes sees it, with a `simplify` that skips rounded floats.
+
+    It would take seconds for each size of an image that the model has rescaled.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sympy, name)
+
+    @staticmethod
+    def simplify(expr: Any) -> Any:
+        rounding = (size_functions.TruncToInt, size_functions.FloorToInt, size_functions.CeilToInt)
+        if not expr.has(*rounding):
+            return sympy.simplify(expr)
+        calls = sorted(expr.atoms(sympy.Function, size_functions.MinMaxBase), key=str)
+        names = {each: sympy.Dummy(integer=each.is_integer) for each in calls}
+        return sympy.simplify(expr.xreplace(names)).xreplace({v: k for k, v in names.items()})
+
+
 def _attribute(owner: Any, name: str, value: Any) -> Setting:
     return Setting(lambda: getattr(owner, name), functools.partial(setattr, owner, name), value)
 
 
 export_repairs = Switch(
     _attribute(torch.backends.cudnn, "set_flags", _set_cudnn_enabled),
+    _attribute(size_functions, "sympy", _SympyForSizes()),
     # Custom ops written as torchvision's NMS is would assert that they give at least 2 results.
     _attribute(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
 ).held
