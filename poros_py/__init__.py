@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from poros_py.graph.inputs import Input
     from poros_py.inspection import copy_weights, diff, inspect
     from poros_py.network.registry import converter
-    from poros_py.optimizing import load, optimize
+    from poros_py.optimizing.api import optimize
+    from poros_py.optimizing.loading import load
     from poros_py.report import Report
 else:
     __getattr__ = lazy_attributes(
@@ -28,8 +29,8 @@ else:
             "copy_weights": "poros_py.inspection",
             "diff": "poros_py.inspection",
             "inspect": "poros_py.inspection",
-            "load": "poros_py.optimizing",
-            "optimize": "poros_py.optimizing",
+            "load": "poros_py.optimizing.loading",
+            "optimize": "poros_py.optimizing.api",
             "paddle_rule": "poros_py.frontends.paddle",
             "testing": "poros_py.testing",
         },

@@ -1,24 +1,22 @@
-"""`poros.optimize` and `poros.load`."""
+"""`poros.optimize`."""
 
 import inspect
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 import torch
 
-from poros_py import api, compiled, progress
-from poros_py.compiled import CompiledModel
+from poros_py import api, progress
 from poros_py.errors import PorosError
 from poros_py.optimizing.copying import copy_of, modules_of
 from poros_py.optimizing.fingerprint import first_difference
-from poros_py.optimizing.optimized import File, Optimized, identity_of, load_into
+from poros_py.optimizing.optimized import Optimized, identity_of
 from poros_py.optimizing.ranges import check_ranges
 from poros_py.optimizing.search import Search
 from poros_py.runtime.heap import trim_heap
 
 Model = TypeVar("Model")
-Device = torch.device | str | int | None
 
 _OF_ONE_SIGNATURE = {"model", "inputs", "kwargs", "shapes"}
 
@@ -76,54 +74,3 @@ def _check_options(options: Mapping[str, Any]) -> None:
     if unknown := sorted(options.keys() - known):
         raise PorosError(f"optimize has no option {unknown[0]}; it has ranges, and {sorted(known)}")
     api.compile(torch.nn.Identity(), (torch.zeros(1),), **options)
-
-
-@overload
-def load(
-    path: File,
-    *,
-    into: None = None,
-    device: Device = None,
-    executor: str = "auto",
-    verify: bool = True,
-    cache: bool = True,
-) -> CompiledModel: ...
-
-
-@overload
-def load(
-    path: File,
-    *,
-    into: Model,
-    device: Device = None,
-    executor: str = "auto",
-    verify: bool = True,
-    cache: bool = True,
-) -> Model: ...
-
-
-def load(
-    path: File,
-    *,
-    into: Any = None,
-    device: Device = None,
-    executor: str = "auto",
-    verify: bool = True,
-    cache: bool = True,
-) -> Any:
-    """Reads a model that `save` wrote. The file holds plans, which are code: it must be trusted.
-
-    Args:
-        path: The file's path, or an open binary file, which is read to its end.
-        into: For a file of `poros.optimize`, the model that was optimized. It is left unchanged,
-            and the result is a copy of it. Another model or other weights are refused.
-        device: The GPU to run on. The default is that of `into`, or else the current one.
-        executor: "gpu", "simulator", or "auto" for the GPU where there is one.
-        verify: Whether engines that are new, or new to this GPU, are compared with the saved graph.
-        cache: Whether to use the cache on disk for what the file lacks.
-    """
-    options: dict[str, Any] = {"executor": executor, "verify": verify, "cache": cache}
-    if into is None:
-        return compiled.load(path, device=device, **options)
-    with progress.shown():
-        return load_into(path, into, {"device": device, **options})

@@ -46,6 +46,7 @@ def decoding_for(
     smallest = max(MIN_CAPACITY, 1 << kind.longest_cache.bit_length())
     largest = max(2 * smallest, min(_ROOM_BYTES // (token_bytes * batches[2]), MAX_CAPACITY))
     smallest, largest = (int(min(x, limit)) for x in given.get("cache", (smallest, largest)))
+    largest = max(largest, kind.longest_cache + 1)
     decoder = Decoder(keyword, mask_name, windows, smallest, largest)
     step = DecodingStep(module, keyword, mask_name, windows)
     for length in sorted({max(largest // 2, 1), largest - 1}):

@@ -52,7 +52,9 @@ def _is_range(value: Any) -> bool:
 
 def max_positions(module: nn.Module) -> float:
     """The longest sequence that a `transformers` model is configured for."""
-    found = (getattr(getattr(module, "config", None), name, None) for name in _POSITIONS)
+    configs = [config := getattr(module, "config", None)]
+    configs += [getattr(config, name, None) for name in ("decoder", "text_config")]
+    found = (getattr(each, name, None) for each in configs for name in _POSITIONS)
     return min((each for each in found if type(each) is int and each > 0), default=math.inf)
 
 

@@ -301,6 +301,7 @@ class Noting(Keeps):
 @pytest.mark.parametrize(
     ("kind", "reason"), [(Summing, "keeps state"), (Noting, "each call sets its rows")]
 )
+@pytest.mark.slow
 @torch.no_grad()
 def test_what_a_module_keeps_stays_in_python(kind, reason):
     model, x = kind(), torch.randn(2, 4)
