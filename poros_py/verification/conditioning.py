@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ from poros_py.verification.emulation import Op, without_engines
 from poros_py.verification.judge import Judge
 from poros_py.verification.samples import SEED
 from poros_py.verification.trial import Trial
+
+DRAWS = 3
+"""A few elements may decide the result's error, so one draw of the noise says little."""
+_TRUE_FLOAT32 = 2.0**-22
+"""The relative error of a float32 matmul that is made of TF32 parts."""
 
 
 class Conditioning:
@@ -38,16 +44,17 @@ class Conditioning:
 
     def excess(self, start: int = 0) -> float:
         """How far the result moves, over what is allowed, with the ops from the key `start` on."""
-        return self._judge.excess(self._trial, self._result(start), self._undisturbed)
+        results = (self._result(start, SEED + draw) for draw in range(DRAWS))
+        return fmean(self._judge.excess(self._trial, each, self._undisturbed) for each in results)
 
     def start_for(self, aim: float) -> int:
         """The first key from which on the ops may round otherwise, for an excess within the aim."""
         count = bisect.bisect_left(self._keys, True, key=lambda key: self.excess(key) <= aim)
         return [*self._keys, self._end][count]
 
-    def _result(self, start: int) -> Any:
+    def _result(self, start: int, seed: int = SEED) -> Any:
         self._start = start
-        self._generator.manual_seed(SEED)
+        self._generator.manual_seed(seed)
         return self._trial.emulated(self._executable, self._states.values())
 
     def _disturbed(self, op: Op, key: int, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,5 +63,6 @@ class Conditioning:
             return y
         size = y.float().nan_to_num(0, 0, 0).abs()
         noise = torch.randn(y.shape, generator=self._generator, device=y.device)
+        unit = _TRUE_FLOAT32 if y.dtype == torch.float32 else torch.finfo(y.dtype).eps / 2
         # A sum that cancels keeps the error of its terms.
-        return (y + noise * (size + size.mean()) * torch.finfo(y.dtype).eps / 2).to(y.dtype)
+        return (y + noise * (size + size.mean()) * unit).to(y.dtype)

@@ -34,8 +34,8 @@ __all__ = ["TOLERANCES", "Finding", "Verifier", "coarsest_precision"]
 MAX_REPAIRS = 8
 """By bisection."""
 SINGLE_REPAIRS = 2
-MAX_PREFIXES = 2
-"""Tried for a model that magnifies its own rounding. The last one holds all of its matmuls."""
+PREFIX_AIMS = (AIM, AIM / 4, 0.0)
+"""The share of the tolerance to aim for, in each repair of a model that magnifies its rounding."""
 
 
 class Verifier:
@@ -54,7 +54,8 @@ class Verifier:
         self._judge = Judge(captured, index, tolerances, states)
         self._rounding = RoundingRepair(captured, index, trials, self._judge)
         self._tests_converters = tolerances is not TOLERANCES
-        self._repairs = self._prefixes = 0
+        self._repairs = 0
+        self._prefix_aims = iter(PREFIX_AIMS)
         self.agreement: list[Agreement] = []
 
     def search(self, executable: Executable) -> Search:
@@ -105,17 +106,18 @@ class Verifier:
             model = Conditioning(self._variant, self._options, trial, self._judge)
             if not finding.excess / ROUNDING_AT_MOST <= (own := model.excess()) < math.inf:
                 return None
-            self._prefixes += 1
-            share = min(own / finding.excess, 1) if self._prefixes < MAX_PREFIXES else 0
-            start = model.start_for(AIM * share / 2)
+            aim = next(self._prefix_aims, None) if self._options.fallback else None
+            start = None if aim is None else model.start_for(aim * own / finding.excess)
         except (PorosError, RuntimeError, IndexError) as error:
             log.debug("The graph cannot be emulated: %s", error)
             return None
         cause = "the model magnifies the rounding of its own dtypes, in PyTorch too"
         bound = least_bound(finding.actual, trial.expected)
         way_out = f"pass tolerance={bound:g}" if bound < 1 else "pass verify=False"
-        if not self._options.fallback or self._prefixes > MAX_PREFIXES:
+        if start is None:
             raise self._judge.error(f"{finding}; {cause}. To accept that, {way_out}", finding)
+        if aim == AIM:
+            log.warning("poros_py: %s, so PyTorch runs its start; or else %s", cause, way_out)
         reason = f"{cause}; to compile this op, {way_out}"
         return (yield from self._built(finding.overrides.with_torch(range(start), reason)))
 

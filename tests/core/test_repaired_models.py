@@ -41,6 +41,7 @@ def test_at_most_four_builds(name, builds, poros_device, record_property):
     report = compiled.report
     record_property("builds", len(builds))
     record_property("repair", report.precision_reason)
+    record_property("relative_l2", report.agreement[0].relative_l2)
     assert 2 <= len(builds) <= 4 and not report.fallbacks
     assert len(report.kept_in_float32) < len(report.engines[0].ops) * 0.75
     with torch.no_grad(), true_float32():
