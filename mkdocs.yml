@@ -39,6 +39,7 @@ nav:
   - docs/troubleshooting.md
   - Compiling:
       - docs/compiling.md
+      - docs/precision.md
       - docs/optimize.md
       - docs/verification.md
       - docs/quantization.md
