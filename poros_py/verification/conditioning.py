@@ -14,7 +14,7 @@ from poros_py.lowering import lowered_graph
 from poros_py.lowering.precision import multiplies
 from poros_py.options import Options
 from poros_py.overrides import Overrides
-from poros_py.verification.emulation import Op, without_engines
+from poros_py.verification.emulation import without_engines
 from poros_py.verification.judge import Judge
 from poros_py.verification.samples import SEED
 from poros_py.verification.trial import Trial
@@ -57,7 +57,7 @@ class Conditioning:
         self._generator.manual_seed(seed)
         return self._trial.emulated(self._executable, self._states.values())
 
-    def _disturbed(self, op: Op, key: int, /, *args: Any, **kwargs: Any) -> Any:
+    def _disturbed(self, op: Any, key: int, /, *args: Any, **kwargs: Any) -> Any:
         y = op(*args, **kwargs)
         if key < self._start or not isinstance(y, torch.Tensor) or not y.is_floating_point():
             return y

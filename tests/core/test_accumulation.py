@@ -46,6 +46,18 @@ def test_it_is_the_first_repair(fp16_sums):
     assert error_of(compiled, model, x) < 4e-4
 
 
+def test_every_kind_of_matmul_builds_with_it():
+    lstm, w = nn.LSTM(16, 16).eval(), torch.randn(16, 16)
+
+    def model(x):
+        y = lstm(x)[0]
+        return y @ w[0], torch.einsum("abc,abd->acd", y, x), torch.addmm(w[0], y[0], w)
+
+    rows = poros.Input(min=(1, 1, 16), max=(5, 3, 16))
+    compiled = poros.compile(model, (rows,), precision="fp16", accumulate_fp32=True, ladder=False)
+    assert (compiled.report.fallbacks, compiled.report.kept_in_float32) == ([], [])
+
+
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()

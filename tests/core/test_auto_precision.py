@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import poros_py as poros
+from poros_py.backend import backend
 from poros_py.compiler import Compilation
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.network import Network, Tensor
@@ -58,6 +59,14 @@ def test_auto_raises_only_the_ops_that_need_it_and_a_file_keeps_them(builds):
     loaded = poros.load(io.BytesIO(file.getvalue()))
     assert loaded(x).equal(compiled(x))
     assert loaded.report.precision_reason == compiled.report.precision_reason != ""
+
+
+def test_the_backend_takes_auto_and_a_tolerance(builds):
+    model, x = Cancelling(), torch.randn(64, 16)
+    fast = torch.compile(model, backend=backend, options={"precision": "auto", "tolerance": 2e-3})
+    with torch.no_grad():
+        assert 1e-5 < error_of(fast, model, x) < 2e-3
+    assert builds[-1].in_float32
 
 
 def test_a_result_that_underflows_fp16_is_not_excused_as_small():
