@@ -91,10 +91,14 @@ class _Process:
 
     def _overdue(self) -> Outcome | None:
         if self._used - self._began[1] > self._seconds:
-            return self._cut_short(Verdict.TIMES_OUT, f"over {self._seconds} s of CPU time")
-        if time.monotonic() - self._began[0] > (allowed := WALL_PER_CPU_SECOND * self._seconds):
-            return self._cut_short(Verdict.TIMES_OUT, f"no end in {allowed} s")
-        return None
+            reason = f"over {self._seconds} s of CPU time"
+        elif time.monotonic() - self._began[0] > (allowed := WALL_PER_CPU_SECOND * self._seconds):
+            reason = f"no end in {allowed} s"
+        else:
+            return None
+        os.kill(self._process.pid, signal.SIGABRT)  # It prints where it was.
+        self._process.join(timeout=5)
+        return self._cut_short(Verdict.TIMES_OUT, reason)
 
     def _cut_short(self, verdict: Verdict, reason: str) -> Outcome:
         if self._stage is Stage.CONSTRUCT:
