@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from poros_py.graph.bounded import run_bounded
 from poros_py.graph.metadata import Place, block_of, key_of, metadata, place_of, reason_of
 from poros_py.graph.origin import UNKNOWN, origin_of
 from poros_py.graph.signature import Signature
@@ -81,7 +82,9 @@ def _flow(graph: Graph) -> Iterator[tuple[Node, Sequence[Node]]]:
             continue
         operands = node.all_input_nodes
         passed = [each for arg in node.args if isinstance(arg, list | tuple) for each in arg]
-        for block in filter(None, map(block_of, operands)):
+        blocks = list(filter(None, map(block_of, operands)))
+        # The second block of a bounded call only repeats the first, as it was captured.
+        for block in blocks[:1] if node.target is run_bounded else blocks:
             for inner, outer in zip(block.find_nodes(op="placeholder"), passed, strict=False):
                 yield inner, [outer] if isinstance(outer, Node) else []
             yield from _flow(block)
@@ -99,6 +102,8 @@ def _location(node: Node) -> str:
 
 
 def _op_name(op: Any) -> str:
+    if op is run_bounded:
+        return "poros.bounded"
     return printable(str(op).removeprefix("<built-in function ").removesuffix(">"))
 
 

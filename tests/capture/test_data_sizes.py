@@ -80,6 +80,15 @@ def test_the_program_can_be_saved(head):
     assert not list(program.block.weights())
 
 
+@pytest.mark.slow
+def test_inspect_names_the_bounded_call():
+    def model(x):
+        return HEAD(picked(x))
+
+    text = str(poros.inspect(model, (with_picked(5),)))
+    assert "poros.bounded" in text and "<function" not in text
+
+
 def suppressed(x):
     rows = picked(x)
     boxes = torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:].abs() + 1], 1)
