@@ -1,5 +1,6 @@
 """Makes the report of a compiled model."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from torch.fx import Node
@@ -66,6 +67,8 @@ def _precision_reason(captured: CapturedModel, index: int, overrides: Overrides)
     choice = precision or "The model's own precision"
     choice += f", with {' and '.join(changes)}," if changes else ""
     bound = tolerance_of(captured, index).relative_l2
+    if math.isinf(bound):
+        return ""  # The model has no floats.
     because = f": {why}." if why else "."
     if captured.options.precision != "auto":
         return f"{choice} is within the tolerance of {bound:g}{because}" if changes else ""
