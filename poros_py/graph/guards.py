@@ -18,6 +18,7 @@ from poros_py.graph.symbols import Ranges, Sizes, corner, evaluator
 from poros_py.graph.torch_private import OP_FRAMES, TRACE_FRAME, intercept_guards, interval_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_HERE = os.path.dirname(__file__) + os.sep
 _LAYOUT_CALLS = frozenset({"contiguous", "is_contiguous", "reshape", "flatten", "to"})
 _SPLITS = frozenset({"unbind", "split", "tolist"})
 _VALUES_PER_SWEEP = 1024
@@ -79,10 +80,10 @@ class GuardRecorder:
 
     def _record(self, question: sympy.Basic, answer: sympy.Basic) -> None:
         is_condition = isinstance(answer, sympy.logic.boolalg.BooleanAtom)
-        key = (question, answer, _asked_inside_op(sys._getframe(2), is_condition))
+        key = (question, answer, _asked_inside_op(_asker(), is_condition))
         if key not in self._asked:
             self._asked[key] = current_location()
-            if not is_condition and (not key[2] or _is_splitting(sys._getframe(2))):
+            if not is_condition and (not key[2] or _is_splitting(_asker())):
                 self._on_fixed()
 
     def take(self, rename: dict[sympy.Symbol, Any], ranges: Ranges) -> list[Guard]:
@@ -136,9 +137,17 @@ def as_if_not_empty(question: sympy.Basic) -> sympy.Basic | None:
     It asks only to take a shortcut, as batch norm and attention do, and is recorded whole.
     """
     is_on_emptiness = isinstance(question, sympy.Eq | sympy.Ne) and question.rhs == 0
-    if is_on_emptiness and not question.lhs.is_Add and _asked_inside_op(sys._getframe(3), False):
+    if is_on_emptiness and not question.lhs.is_Add and _asked_inside_op(_asker(), False):
         return sympy.false if isinstance(question, sympy.Eq) else sympy.true
     return None
+
+
+def _asker() -> FrameType | None:
+    """The frame that asks the present question, past this package's own wrappers."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_HERE):
+        frame = frame.f_back
+    return frame
 
 
 def _is_splitting(frame: FrameType | None) -> bool:

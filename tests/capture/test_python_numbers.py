@@ -66,3 +66,12 @@ def test_a_module_that_is_moved_to_where_it_is():
     linear = nn.Linear(4, 2)
     compiled = poros.compile(lambda x: linear.to(x.dtype).float()(x), (x := torch.randn(3, 4),))
     assert_close(compiled(x), linear(x))
+
+
+def test_what_an_op_asks_only_to_choose_strides_takes_no_second_trace(capsys):
+    def model(x):
+        print("traced")
+        return x.transpose(0, 1).contiguous().relu()
+
+    poros.compile(model, (poros.Input(min=(1, 3), max=(4, 3)),), verify=False)
+    assert capsys.readouterr().out.count("traced") == 1
