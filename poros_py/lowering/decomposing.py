@@ -169,10 +169,12 @@ class _ShapeChecker(Interpreter):
     def run_node(self, n: Node) -> Any:
         value, example = super().run_node(n), n.meta.get("val")
         if isinstance(value, torch.Tensor) and isinstance(example, torch.Tensor):
-            for found, size in zip(value.shape, example.shape, strict=True):
-                expr = sympy.sympify(size)
-                if expr.free_symbols <= self._sizes.keys() and found != evaluate(expr, self._sizes):
-                    raise ValueError(f"{n.target} gives a size of {found}, not {expr}")
+            exprs = list(map(sympy.sympify, example.shape))
+            if all(each.free_symbols <= self._sizes.keys() for each in exprs):
+                traced = [evaluate(each, self._sizes) for each in exprs]
+                # `squeeze()` drops an axis that happens to be 1, which an engine just keeps.
+                if [size for size in traced if size != 1] != list(value.squeeze().shape):
+                    raise ValueError(f"{n.target} gives {list(value.shape)}, not {traced}")
         return value
 
 

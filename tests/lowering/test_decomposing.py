@@ -35,3 +35,8 @@ def test_a_guarded_decomposition_that_also_returns_a_number(monkeypatch):
         registry._decompositions, op, lambda x: (x * 2 if x.numel() < 5 else x + x, 1)
     )
     check(lambda x: op(x)[0], (poros.Input(min=(2,), opt=(3,), max=(9,)),))
+
+
+def test_a_squeeze_of_a_size_that_may_be_one():
+    x = poros.Input(min=(1, 1), max=(3, 1))
+    check(lambda x: torch.tensordot(x, x.cos(), ([0], [0])), (x,))
