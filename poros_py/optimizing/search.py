@@ -51,6 +51,15 @@ def _is_glue(module: nn.Module, kind: Kind) -> bool:
     return not list(module.parameters()) and any(torch.is_tensor(x) for each in lists for x in each)
 
 
+def _takes_loose_images(module: nn.Module, kind: Kind) -> bool:
+    """As a detector does. Its engines would serve one size, where its children get a batch."""
+    args, kwargs = kind.example.call()
+    first = next(iter((*args, *kwargs.values())), None)
+    images = first if isinstance(first, list | tuple) else []
+    are_images = all(torch.is_tensor(x) and x.ndim == 3 and len(x) == 3 for x in images)
+    return bool(images) and are_images and any(isinstance(x, nn.Conv2d) for x in module.modules())
+
+
 class Search:
     """Works from the outermost modules inwards. Each level takes one more run."""
 
@@ -142,6 +151,9 @@ class Search:
             return
         if path and _is_glue(module, kind):
             self._leave(key, "it has no weights and takes a list, as pre- and postprocessing do")
+            return
+        if _takes_loose_images(module, kind):
+            self._leave(key, "it takes a list of images, whose number and sizes are free to vary")
             return
         options = dict(self._options)
         kind.is_step &= key not in self._with_growing_cache

@@ -237,6 +237,23 @@ def test_engines_serve_only_under_the_autocast_of_the_run():
     assert (fast.poros.report.engine_calls, fast.poros.report.pytorch_calls) == (1, 1)
 
 
+class Resizing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Conv2d(3, 2, 3)
+
+    def forward(self, images):
+        return self.backbone(torch.cat([nn.functional.interpolate(x[None], 8) for x in images]))
+
+
+def test_a_list_of_images_may_change_in_number_and_size():
+    model, seen = Resizing(), [torch.rand(3, 9, 12)]
+    fast = poros.optimize(model, lambda m: m(seen))
+    other = [torch.rand(3, 20, 7), torch.rand(3, 5, 5)]
+    assert_close(fast(other), model(other), **CLOSE)
+    assert parts(fast) == {"backbone": 1}
+
+
 def test_hooks_go_on_running():
     model, shapes, x = nn.Sequential(Gated().body, nn.Tanh()), [], torch.randn(2, 4)
     model[0].register_forward_hook(lambda *call: shapes.append(call[2].shape) or call[2] * 2)
