@@ -126,14 +126,22 @@ class Report:
             ("Compared with the source at", "Largest error", "Relative L2"),
             [(a.inputs, f"{a.max_error:.1e}", f"{a.relative_l2:.1e}") for a in self.agreement],
         )
-        if self.seconds:
-            stages = (f"{stage} {seconds:.1f}" for stage, seconds in self.seconds.items())
-            yield Text(f"Seconds: {', '.join(stages)}")
+        yield from _seconds(self.seconds)
 
     def __str__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=140, force_jupyter=False, color_system=None).print(self)
-        return text.getvalue().rstrip()
+        return _as_text(self)
+
+
+def _seconds(by_stage: dict[str, float]) -> Iterator[Text]:
+    if by_stage:
+        stages = (f"{stage} {seconds:.1f}" for stage, seconds in by_stage.items())
+        yield Text(f"Seconds: {', '.join(stages)}")
+
+
+def _as_text(report: RenderableType) -> str:
+    text = io.StringIO()
+    Console(file=text, width=140, force_jupyter=False, color_system=None).print(report)
+    return text.getvalue().rstrip()
 
 
 def _makers(conversions: list[Conversion]) -> list[tuple[str, int, int, str]]:

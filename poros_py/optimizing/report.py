@@ -1,15 +1,14 @@
 """What `optimize` put in engines, what it left in PyTorch, and where calls have gone since."""
 
 import dataclasses
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
-from poros_py.report import Report, _count, _table
+from poros_py.report import Report, _as_text, _count, _seconds, _table
 
 
 @dataclass(frozen=True)
@@ -95,14 +94,10 @@ class OptimizeReport:
             f"{self.weight_bytes / 1e6:.1f} MB in PyTorch, "
             f"{self.parked_bytes / 1e6:.1f} MB more waiting on the host"
         )
-        if self.seconds:
-            stages = (f"{stage} {seconds:.1f}" for stage, seconds in self.seconds.items())
-            yield Text(f"Seconds: {', '.join(stages)}")
+        yield from _seconds(self.seconds)
 
     def __str__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=140, force_jupyter=False, color_system=None).print(self)
-        return text.getvalue().rstrip()
+        return _as_text(self)
 
 
 def _named(each: PartSummary | InPyTorch) -> str:
