@@ -5,6 +5,7 @@ import functools
 import os
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -73,8 +74,9 @@ class GuardRecorder:
     `on_fixed` is called whenever the model's own code has taken a size as a plain number.
     """
 
-    def __init__(self, env: Any, on_fixed: Callable[[], None] = lambda: None) -> None:
-        self._on_fixed = on_fixed
+    def __init__(self, env: Any, on_fixed: Callable[[], None] | None = None) -> None:
+        # PyTorch keeps its latest trace's environment, which must not keep the source model.
+        self._on_fixed = weakref.WeakMethod(on_fixed) if on_fixed else lambda: None
         self._asked: dict[tuple[sympy.Basic, sympy.Basic, bool], str] = {}
         intercept_guards(env, self._record)
 
@@ -83,8 +85,9 @@ class GuardRecorder:
         key = (question, answer, _asked_inside_op(_asker(), is_condition))
         if key not in self._asked:
             self._asked[key] = current_location()
-            if not is_condition and (not key[2] or _is_splitting(_asker())):
-                self._on_fixed()
+            is_fixed = not is_condition and (not key[2] or _is_splitting(_asker()))
+            if is_fixed and (on_fixed := self._on_fixed()):
+                on_fixed()
 
     def take(self, rename: dict[sympy.Symbol, Any], ranges: Ranges) -> list[Guard]:
         """The guards so far, which are then forgotten."""

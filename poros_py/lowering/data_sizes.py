@@ -138,7 +138,8 @@ class DataSizes:
                 if (equal := self._asserted_equal(dim)) is not None:
                     self._symbols[dim], self._dims[dim] = equal, plain(equal)
                 else:
-                    symbol = size_symbol(f"{node.name}, {axis} by data")
+                    # Engines take no 0, but what is computed from it outside them must.
+                    symbol = size_symbol(f"{node.name}, {axis} by data", may_be_zero=True)
                     self.made[symbol] = self._bounded(node, axis, dim, ours)
                     self._dims[dim] = self._symbols[dim] = symbol
 

@@ -231,3 +231,20 @@ def test_in_fp16_and_inside_a_branch():
     assert left_in_torch(compiled) == {"index"}
     for count in (0, 1, 5):
         assert_close(compiled(x := with_picked(count)), model(x), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, picked: x * torch.sym_min(picked.shape[0], 1),
+        lambda x, picked: x + picked.sum() / torch.sym_max(picked.shape[0], 1),
+        lambda x, picked: x + (picked[:1] * 2).exp().sum(),
+    ],
+)
+def test_what_follows_from_a_count_holds_when_it_is_zero(function):
+    def model(x):
+        return function(x, x[x > 0])
+
+    compiled = poros.compile(model, (torch.randn(8),), verify=False)
+    for x in (-torch.rand(8), torch.rand(8), torch.arange(8.0) - 6):
+        assert_close(compiled(x), model(x))

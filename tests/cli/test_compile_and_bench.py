@@ -23,7 +23,9 @@ def test_compile_writes_a_model_and_a_plan(poros, net):
     x = torch.randn(2, 3)
     assert len(report["engines"]) == 1 and report["agreement"]
     assert_matches(poros_py.load("my net.poros")(x), torch.relu(x @ x.T))
-    assert Path("net.plan").stat().st_size == report["engines"][0]["plan_bytes"]
+    (raw,) = poros("compile", net, "-i", "1..4x3", "--plan", "alone.plan", "--json")["engines"]
+    assert report["engines"][0]["pinned"] and not raw["pinned"]
+    assert Path("net.plan").stat().st_size == Path("alone.plan").stat().st_size == raw["plan_bytes"]
     assert json.loads(Path("net.plan.json").read_text())["inputs"][0]["max"] == [4, 3]
     assert "The results match" in poros("check", "my net.poros").stdout
 
