@@ -127,4 +127,9 @@ def test_tf32_is_what_the_split_avoids():
 def test_infinity_and_nan_stay_where_they_are():
     x = torch.randn(1, 8, 9, 9)
     x[0, 0, 0, 0], x[0, 1, 4, 4], x[0, 2, 8, 8] = torch.inf, -torch.inf, torch.nan
-    check(nn.Conv2d(8, 8, 3), (x,))
+    transposed = [
+        nn.ConvTranspose2d(8, 2, 3, stride=2, padding=1, output_padding=1),
+        nn.ConvTranspose2d(8, 2, 2, stride=3),
+        nn.ConvTranspose2d(8, 2, 3, stride=(2, 3), dilation=2),
+    ]
+    check(Each([nn.Conv2d(8, 8, 3), *transposed]), (x,))
