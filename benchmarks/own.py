@@ -1,15 +1,13 @@
 """What poros_py's own options cost, the host's time for a call, and PP-OCR."""
 
-import json
 import statistics
-import tempfile
 import time
 
 import torch
 
 import poros_py as poros
 from benchmarks.models import make_inputs, make_model
-from benchmarks.waves import milliseconds, relative_l2, wave
+from benchmarks.timing import milliseconds, relative_l2
 
 OCR_SHAPES = {"det": (1, 3, 640, 640), "rec": (6, 3, 48, 320), "cls": (6, 3, 48, 192)}
 
@@ -34,7 +32,6 @@ def accumulation_cost(name, batch):
 def eager_float32(name, batch):
     """With PyTorch's defaults, under which convolutions use TF32."""
     model, inputs = _in_float32(name, batch)
-    yield
     model(*inputs[0])
     yield
     return {"ms": milliseconds(model, inputs)}
@@ -51,7 +48,6 @@ def ocr(name, precision):
 
 
 def _timed(model, examples, inputs, eager, **options):
-    yield
     # Unverified, so that the error is that of the precision asked for.
     compiled = poros.compile(model, examples, verify=False, fallback=False, **options)
     with torch.backends.cudnn.flags(enabled=False):
@@ -62,7 +58,6 @@ def _timed(model, examples, inputs, eager, **options):
 
 def host_time():
     """The time until a call returns, while the GPU has room for more."""
-    yield
     inputs = make_inputs("ResNet-50", 1)
     compiled, times = poros.compile(make_model("ResNet-50"), inputs), []
     yield
@@ -75,7 +70,7 @@ def host_time():
     return {"ms": statistics.median(times) * 1e3}
 
 
-def measure(only, limit):
+def measure(only, run):
     jobs = {"host time": (host_time, ())}
     for name in ("ResNet-50", "BERT-base"):
         jobs |= {
@@ -84,7 +79,4 @@ def measure(only, limit):
         jobs[f"{name}, 32, eager in float32"] = eager_float32, (name, 32)
         jobs[f"{name}, 32, fp16 with float32 accumulation"] = accumulation_cost, (name, 32)
     jobs |= {f"PP-OCR {name}, fp16": (ocr, (name, "fp16")) for name in OCR_SHAPES}
-    with tempfile.TemporaryDirectory() as caches:
-        results = wave({name: job for name, job in jobs.items() if only in name}, caches, limit)
-    print(json.dumps(results), flush=True)
-    return results
+    return run({name: job for name, job in jobs.items() if only in name})

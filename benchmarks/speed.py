@@ -5,19 +5,20 @@ python -m benchmarks.speed [--part peers|traffic|own|page] [--only WORD]
 
 import argparse
 import copy
+import functools
 import gc
 import json
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 
 from benchmarks import own, page, traffic
 from benchmarks.contenders import CONTENDERS
+from benchmarks.jobs import clock, run
 from benchmarks.models import MODELS, make_inputs, make_model
-from benchmarks.waves import milliseconds, relative_l2, wave
+from benchmarks.timing import milliseconds, relative_l2
 
 ROTATION = 4
 
@@ -26,25 +27,23 @@ def contend(kind, name, batch, is_cold):
     contender, model = CONTENDERS[kind](), make_model(name)
     inputs = [make_inputs(name, batch) for _ in range(ROTATION)]
     torch.cuda.synchronize()
-    yield
-    start = time.perf_counter()
+    start = clock()
     compiled = contender.compile(model, inputs[0])
     compiled(*inputs[0])
     torch.cuda.synchronize()
-    result = {"seconds": time.perf_counter() - start}
-    if is_cold:
-        with torch.backends.cudnn.flags(enabled=False):
-            exact = copy.deepcopy(model).float()
-            expected = [
-                exact(*(x.float() if x.is_floating_point() else x for x in xs)) for xs in inputs[:2]
-            ]
-        del exact
-        for each in inputs:  # Some contenders record their graphs on a later call.
-            compiled(*each)
-    _release()
-    yield
+    result = {"seconds": clock() - start}
     if not is_cold:
         return result
+    with torch.backends.cudnn.flags(enabled=False):
+        exact = copy.deepcopy(model).float()
+        expected = [
+            exact(*(x.float() if x.is_floating_point() else x for x in xs)) for xs in inputs[:2]
+        ]
+    del exact
+    for each in inputs:  # Some contenders record their graphs on a later call.
+        compiled(*each)
+    _release()
+    yield
     if hasattr(compiled, "report"):
         result |= {"fallbacks": len(compiled.report.fallbacks + compiled.report.kept_in_float32)}
         result |= {"rewrites": compiled.report.rewrites}
@@ -70,17 +69,16 @@ def _release():
     torch.cuda.empty_cache()
 
 
-def against_peers(only, limit):
+def against_peers(only, run):
     rows = {f"{name}, {batch}": (name, batch) for name, x in MODELS.items() for batch in x.batches}
     rows = {row: arguments for row, arguments in rows.items() if only in row + " "}
-    results = {row: {} for row in rows}
-    for kind in CONTENDERS:
-        with tempfile.TemporaryDirectory() as caches:
-            for phase in ("cold",) if kind == "Eager" else ("cold", "warm"):
-                jobs = {row: (contend, (kind, *rows[row], phase == "cold")) for row in rows}
-                for row, result in wave(jobs, caches, limit).items():
-                    results[row].setdefault(kind, {})[phase] = result
-                    print(kind, phase, row, json.dumps(result), flush=True)
+    results = {row: {kind: {} for kind in CONTENDERS} for row in rows}
+    for phase, kinds in (("cold", CONTENDERS), ("warm", page.COMPILERS)):
+        # A row's contenders are neighbours, so that they compile under the same load.
+        pairs = [(row, kind) for row in rows for kind in kinds]
+        jobs = {f"{row}: {x}": (contend, (x, *rows[row], phase == "cold")) for row, x in pairs}
+        for (row, kind), result in zip(pairs, run(jobs).values(), strict=True):
+            results[row][kind][phase] = result
     return results
 
 
@@ -103,6 +101,7 @@ def main():
     parser.add_argument("--part", choices=[*PARTS, "page"], help="default: all")
     parser.add_argument("--only", default="", help="the rows whose name holds this")
     parser.add_argument("--limit", type=int, default=600, help="seconds that a compile may take")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="compiles side by side")
     parser.add_argument("--results", type=Path, default=page.RESULTS)
     options = parser.parse_args()
     # Each row has one core, whichever contender compiles it.
@@ -110,8 +109,10 @@ def main():
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     for part, measure in PARTS.items():
         if options.part in (None, part):
-            rows = _rounded(measure(options.only, options.limit))
-            results[part] = {"rows": rows, "machine": machine()}
+            with tempfile.TemporaryDirectory() as caches:
+                limits = {"caches": caches, "limit": options.limit, "width": options.jobs}
+                rows = measure(options.only, functools.partial(run, **limits))
+            results[part] = {"rows": _rounded(rows), "machine": machine()}
             options.results.write_text(json.dumps(results, indent=1) + "\n")
     if options.part in (None, "page") and not options.only:
         page.write(results)

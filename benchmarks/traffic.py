@@ -1,7 +1,6 @@
 """Calls whose shapes vary: against a static engine and the peers, and what the ladder costs."""
 
 import gc
-import json
 import os
 import random
 import statistics
@@ -13,8 +12,9 @@ import torch
 
 import poros_py as poros
 from benchmarks.contenders import CONTENDERS, Ranged
+from benchmarks.jobs import clock
 from benchmarks.models import make_inputs, make_model
-from benchmarks.waves import milliseconds, relative_l2, wave
+from benchmarks.timing import milliseconds, relative_l2
 
 NAMES = ("ResNet-50", "BERT-base")
 MEAN_BATCH, MEAN_LENGTH, MAX_BATCH, MAX_LENGTH, RUNG = 8, 68, 32, 256, 4
@@ -47,7 +47,6 @@ def _traffic(call, model, traffic):
 
 def static(name, batch):
     model, inputs = make_model(name), [inputs_at(name, batch) for _ in range(4)]
-    yield
     compiled = poros.compile(model, inputs[0])
     yield
     return {"ms": milliseconds(compiled, inputs)}
@@ -55,7 +54,6 @@ def static(name, batch):
 
 def peer(name, kind):
     contender, model, traffic = CONTENDERS[kind](), make_model(name), traffic_of(name)
-    yield
     compiled = contender.compile_ranged(model, ranged(name))
     for each in traffic:
         compiled(*each)
@@ -66,12 +64,11 @@ def peer(name, kind):
 
 def ours(name, kind, path):
     model, traffic = make_model(name), traffic_of(name)
-    yield
-    start, held = time.perf_counter(), torch.cuda.memory_allocated()
+    start, held = clock(), torch.cuda.memory_allocated()
     compiled = poros.compile(model, ranged(name).as_inputs(), **OURS[kind])
     if "warmed" in kind:
         compiled.warm_up(traffic)
-    result = {"seconds": time.perf_counter() - start}
+    result = {"seconds": clock() - start}
     compiled.save(path)
     gc.collect()
     result["file_mb"] = path.stat().st_size / 2**20
@@ -85,7 +82,6 @@ def ours(name, kind, path):
 def from_file(name, path):
     """The first call at each batch size, and the host's memory over many more."""
     inputs = [inputs_at(name, batch) for batch in range(1, MAX_BATCH + 1)]
-    yield
     compiled = poros.load(path)
     compiled(*inputs[MEAN_BATCH - 2])  # PyTorch loads the kernels that pad.
     yield
@@ -103,7 +99,7 @@ def _resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-def measure(only, limit):
+def measure(only, run):
     with tempfile.TemporaryDirectory() as folder:
         compiling, loading = {}, {}
         for name in (each for each in NAMES if only in each):
@@ -115,6 +111,4 @@ def measure(only, limit):
                 path = Path(folder, f"{name}, {kind}.poros")
                 compiling[f"{name}: {kind}"] = ours, (name, kind, path)
                 loading[f"{name}: {kind}, loaded"] = from_file, (name, path)
-        results = wave(compiling, folder, limit) | wave(loading, folder, limit)
-    print(json.dumps(results), flush=True)
-    return results
+        return run(compiling) | run(loading)
