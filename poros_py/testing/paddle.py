@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -144,7 +145,11 @@ def record(case: PaddleCase) -> Recording:
 
 def _record_apart(module: str, folder: Path) -> None:
     environment = os.environ | {RECORD: str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-m", module], env=environment, check=True)
+    for _ in range(3):  # Paddle 3.3.1 crashes on lists now and then, even in a new process.
+        ended = subprocess.run([sys.executable, "-m", module], env=environment)
+        if ended.returncode != -signal.SIGSEGV:
+            break
+    ended.check_returncode()
 
 
 def load_recording(folder: Path) -> Recording:
