@@ -9,7 +9,6 @@ import torch
 from poros_py import progress
 from poros_py.compiled import CompiledModel
 from poros_py.compiler import Compilation
-from poros_py.errors import PorosError
 from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.options import Options
 from poros_py.runtime.heap import trim_heap
@@ -88,9 +87,7 @@ def compile(
             checks=checks,
             repro_dir=repro_dir,
         )
-        if not verify and (precision == "auto" or tolerance is not None):
-            asked = 'precision="auto"' if precision == "auto" else "a tolerance"
-            raise PorosError(f"{asked} needs verification; leave out verify=False")
+        options.check_verification(verify)
         tolerances = TOLERANCES if verify else None
         compiled = CompiledModel(
             Compilation.of(given, options, will_verify=verify).finish(tolerances)

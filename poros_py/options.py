@@ -75,6 +75,12 @@ class Options:
                 raise PorosError(f"{name} is {value!r}; give True or False")
         return dataclasses.replace(options, tolerance=_tolerance(options.tolerance))
 
+    def check_verification(self, verify: bool) -> None:
+        """Raises if verification is off, and an option needs it."""
+        if not verify and (self.precision == "auto" or self.tolerance is not None):
+            asked = 'precision="auto"' if self.precision == "auto" else "a tolerance"
+            raise PorosError(f"{asked} needs verification; leave out verify=False")
+
     @property
     def simulates(self) -> bool:
         return self.keep_simulations or self.executor == "simulator"

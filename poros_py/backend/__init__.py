@@ -17,7 +17,7 @@ from poros_py.errors import PorosError
 from poros_py.graph.inputs import Input
 from poros_py.graph.origin import coming_from, recorded_location
 from poros_py.graph.torch_private import is_module_state, pytree, storage_id
-from poros_py.options import executor_device
+from poros_py.options import Options, executor_device
 
 OPTIONS = (
     "precision",
@@ -66,6 +66,9 @@ def backend(
         raise PorosError(
             f"the backend has no option {min(unknown)!r}; it has freeze, {', '.join(OPTIONS)}"
         )
+    if not isinstance(freeze, bool | None):
+        raise PorosError(f"freeze is {freeze!r}; give True, False or None")
+    _check_values(settings)
     if _returns_aliases(graph):
         _give_up("its results share memory, which later code may write to", settings)
         return graph.forward
@@ -79,6 +82,12 @@ def _settings_of(mode: str | None) -> dict[str, bool]:
     if settings.get("tune") and executor_device("auto", torch.device("cpu")).type != "cuda":
         del settings["tune"]  # There is nothing to time.
     return settings
+
+
+def _check_values(settings: Mapping[str, Any]) -> None:
+    """A bad value must be an error, and not every graph's reason to run in PyTorch."""
+    given = {name: value for name, value in settings.items() if name != "verify"}
+    Options.of(**given).check_verification(settings.get("verify", True))
 
 
 def _give_up(reason: str, settings: Mapping[str, Any]) -> None:

@@ -129,6 +129,23 @@ def test_an_unknown_option_is_named(randn):
         fast(lambda x: x + 1, options={"fp16": True})(randn(2))
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "fp8"}, "precision is 'fp8'"),
+        ({"tolerance": 3}, "tolerance is 3"),
+        ({"executor": "cpu"}, "executor is 'cpu'"),
+        ({"torch_ops": ["no_such_op"]}, "which is no op"),
+        ({"ladder": "no"}, "ladder is 'no'"),
+        ({"freeze": "no"}, "freeze is 'no'"),
+        ({"precision": "auto", "verify": False}, "needs verification"),
+    ],
+)
+def test_a_bad_value_of_an_option_raises(randn, options, message):
+    with pytest.raises(Exception, match=f"PorosError: .*{message}"):
+        fast(lambda x: x + 1, options=options)(randn(2))
+
+
 def test_a_result_may_be_written_to_while_gradients_are_on(randn, poros_device):
     linear, x = nn.Linear(4, 4).to(poros_device), randn(2, 4)
 
