@@ -16,13 +16,13 @@ from poros_py.graph.torch_private import true_float32
 from poros_py.optimizing.calls import Call, Kind, under
 from poros_py.optimizing.decoding import Decoder
 from poros_py.optimizing.decoding_step import decoding_for
-from poros_py.optimizing.digests import is_dense
 from poros_py.optimizing.fingerprint import HOOK, Contents, Fingerprint, names_read_by
 from poros_py.optimizing.parts import Findings, Part
 from poros_py.optimizing.probing import noting_assignments
 from poros_py.optimizing.ranges import Given, inputs_to_try
 from poros_py.optimizing.running import same_draws
 from poros_py.optimizing.torch_private import hooks_of
+from poros_py.optimizing.writes import is_dense
 
 log = logging.getLogger("poros_py")
 

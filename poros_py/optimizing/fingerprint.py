@@ -16,9 +16,10 @@ from poros_py.capture.reachable import Reachable
 from poros_py.graph.objects import is_object
 from poros_py.graph.signature import CONSTANT_TYPES
 from poros_py.graph.torch_private import MODULE_MEMBERS, RECURRENT_CACHES, method_of, native_module
-from poros_py.optimizing.digests import digest, is_dense
+from poros_py.optimizing.digests import digest
 from poros_py.optimizing.probing import is_derived
-from poros_py.optimizing.torch_private import hooks_of, without_overrides, write_counts
+from poros_py.optimizing.torch_private import hooks_of, without_overrides
+from poros_py.optimizing.writes import WriteWatch
 
 HOOK = "a hook"
 _LIBRARIES = ("torch", "transformers")
@@ -155,11 +156,8 @@ class _Stamp:
         self._live = [each for each in contents.containers if each]
         self._copies = list(map(self._copy, self._live))
         self.tensors = [x for x in contents.leaves.values() if isinstance(x, torch.Tensor)]
-        with without_overrides():
-            self._dense = list(filter(is_dense, self.tensors))
-            self._counted = [each for each in self.tensors if not each.is_inference()]
-        self._scripted = contents.scripted
-        self._marks = self._marks_now()
+        self._writes, self._scripted = WriteWatch(self.tensors), contents.scripted
+        self._modes = self._modes_now()
 
     @staticmethod
     def _copy(container: Any) -> Any:
@@ -172,17 +170,16 @@ class _Stamp:
             return {key: kept(value) for key, value in container.items()}
         return list(map(kept, container))
 
-    def _marks_now(self) -> tuple[list[Any], ...]:
-        modes = [each.training for each in self._scripted]
-        with without_overrides():
-            return write_counts(self._counted), list(map(torch.Tensor.data_ptr, self._dense)), modes
+    def _modes_now(self) -> list[bool]:
+        return [each.training for each in self._scripted]
 
     def holds(self) -> bool:
         try:
             is_same = self._copies == self._live
         except (RuntimeError, ValueError):
             return False
-        return is_same and not any(self._empty) and self._marks == self._marks_now()
+        is_same = is_same and not any(self._empty) and self._modes == self._modes_now()
+        return is_same and self._writes.is_quiet()
 
 
 class Fingerprint:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from poros_py.graph.torch_private import pytree
-from poros_py.optimizing.digests import is_dense, set_data
+from poros_py.optimizing.digests import set_data
 from poros_py.optimizing.torch_private import without_overrides
+from poros_py.optimizing.writes import is_dense
 
 MIN_BYTES = 2**16
 DEVICE_TYPES = ("cuda",)

@@ -15,9 +15,9 @@ from poros_py.errors import PorosError
 from poros_py.graph.torch_private import true_float32
 from poros_py.optimizing.calls import Call, Flat, Kind
 from poros_py.optimizing.decoding import cached_tokens, is_step
-from poros_py.optimizing.digests import is_dense
 from poros_py.optimizing.parts import Interceptor, installed
 from poros_py.optimizing.results import Values, values_of
+from poros_py.optimizing.writes import is_dense
 
 MAX_KINDS = 4
 """Of one module. Each has engines, and so weights, of its own."""

@@ -60,6 +60,17 @@ def _takes_loose_images(module: nn.Module, kind: Kind) -> bool:
     return bool(images) and are_images and any(isinstance(x, nn.Conv2d) for x in module.modules())
 
 
+def _takes_image_sizes(module: nn.Module, kind: Kind) -> bool:
+    """A height and a width for each image, as a detector's heads do. They would be compiled in."""
+
+    def is_size(value: Any) -> bool:
+        return isinstance(value, tuple) and list(map(type, value)) == [int, int]
+
+    args, kwargs = kind.example.call()
+    lists = (each for each in (*args, *kwargs.values()) if isinstance(each, list) and each)
+    return any(all(map(is_size, each)) for each in lists) and bool(list(module.children()))
+
+
 class Search:
     """Works from the outermost modules inwards. Each level takes one more run."""
 
@@ -152,7 +163,7 @@ class Search:
         if path and _is_glue(module, kind):
             self._leave(key, "it has no weights and takes a list, as pre- and postprocessing do")
             return
-        if _takes_loose_images(module, kind):
+        if _takes_loose_images(module, kind) or _takes_image_sizes(module, kind):
             self._leave(key, "it takes a list of images, whose number and sizes are free to vary")
             return
         options = dict(self._options)

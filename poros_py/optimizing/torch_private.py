@@ -1,15 +1,32 @@
 """The private PyTorch names that only this package uses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.modules import module as _modules
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "global_hooks", "hooks_of", "without_overrides", "write_counts"]
+__all__ = ["TorchDispatchMode"]
 
 without_overrides = torch._C.DisableTorchFunctionSubclass
 """A scope in which a subclass's `__torch_function__` is not called."""
+is_copy_on_write: Callable[[torch.Tensor], bool] = vars(torch._C)["_is_cow_tensor"]
+address_of: Callable[[torch.Tensor], int] = vars(torch._C)["_data_address"]
+"""Of the tensor's storage. Unlike `data_ptr`, it does not count as a write."""
+
+
+def make_copy_on_write(tensor: torch.Tensor) -> None:
+    """Marks its storage until something asks for a pointer to write through.
+
+    The clone is dropped, so no memory is ever copied. Raises for memory that is not PyTorch's own.
+    """
+    torch._lazy_clone(tensor)
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors use the storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -13,8 +13,9 @@ from torch.testing import assert_close
 
 import poros_py as poros
 from poros_py import PorosError
-from poros_py.optimizing import checking, parking
+from poros_py.optimizing import checking, digests, parking
 from poros_py.optimizing.probing import CheckedIndices
+from poros_py.optimizing.writes import WriteWatch
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 AS_SEEN = {"batch": (2, 2)}
@@ -124,6 +125,72 @@ def test_a_change_to_the_copy_takes_effect(pair, reason):
     CHANGES[reason](model)
     assert_close(fast(x), model(x), **CLOSE)
     assert reason in fast.poros.report.misses[0].reason
+
+
+def fused_step(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=0.5, fused=True).step()
+
+
+WRITES = {
+    "data": lambda weight: weight.data.mul_(2),
+    "a view's data": lambda weight: weight.detach()[1].data.fill_(3),
+    "other strides": lambda weight: setattr(weight, "data", weight.as_strided((8, 4), (1, 8))),
+    "storage": lambda weight: weight.untyped_storage().fill_(0),
+    "a fused optimizer": fused_step,
+}
+
+
+@pytest.mark.parametrize("way", WRITES)
+@pytest.mark.parametrize("is_parked", [False, True])
+@torch.no_grad()
+def test_a_write_that_no_version_counts_is_seen(pair, way, is_parked, device, monkeypatch):
+    model, fast = (each.to(device) for each in pair)
+    if is_parked:
+        monkeypatch.setattr(parking, "DEVICE_TYPES", (device,))
+        monkeypatch.setattr(parking, "MIN_BYTES", 64)
+        parking.park(fast.body)
+    x = torch.randn(2, 5, 4).to(device)
+    assert_close(fast(x), model(x), **CLOSE)
+    assert parts(fast)["body"] == 1
+    for each in (model, fast):
+        WRITES[way](each.body[0].weight)
+    assert_close(fast(x), model(x), **CLOSE)
+    assert "0.weight has other values" in fast.poros.report.misses[0].reason
+
+
+@pytest.mark.parametrize(
+    "lend",
+    [
+        lambda weight: weight.data,
+        lambda weight: weight.detach().numpy(),
+        lambda weight: weight.share_memory_().data,
+    ],
+)
+def test_a_write_through_what_was_lent_before_the_last_call_is_seen(pair, lend):
+    model, fast = pair
+    x, lent = torch.randn(2, 5, 4), [lend(each.body[0].weight) for each in pair]
+    for factor, calls in ((1, 1), (2, 1), (0.5, 2), (3, 2)):
+        for each in lent:
+            each *= factor
+        assert_close(fast(x), model(x), **CLOSE)
+        assert parts(fast)["body"] == calls
+
+
+def test_each_watch_of_a_tied_weight_sees_a_write():
+    weight = torch.ones(4)
+    first, second = WriteWatch([weight]), WriteWatch([weight[1:]])
+    assert first.is_quiet() and second.is_quiet()
+    weight.data.zero_()
+    assert WriteWatch([weight]).is_quiet() and not second.is_quiet()
+
+
+def test_weights_that_are_only_read_are_not_hashed_again(pair, device, monkeypatch):
+    fast, x = pair[1].to(device), torch.randn(2, 5, 4).to(device)
+    fast(x)
+    monkeypatch.setattr(digests, "hashlib", None)
+    fast(x.repeat(9, 1, 1)), fast.state_dict(), fast(x)
+    assert parts(fast)["body"] == 2
 
 
 def test_engines_serve_again_when_a_change_is_undone(pair):
@@ -252,6 +319,18 @@ def test_a_list_of_images_may_change_in_number_and_size():
     other = [torch.rand(3, 20, 7), torch.rand(3, 5, 5)]
     assert_close(fast(other), model(other), **CLOSE)
     assert parts(fast) == {"backbone": 1}
+
+
+@pytest.mark.slow
+def test_a_list_of_image_sizes_is_not_compiled_in():
+    class Heads(nn.Sequential):
+        def forward(self, x, sizes):
+            return [super(Heads, self).forward(x).clamp(0, width) for _, width in sizes]
+
+    model, x = Heads(nn.Linear(4, 4)), torch.randn(2, 4) * 9
+    fast = poros.optimize(model, lambda m: m(x, [(3, 5)]), ranges=AS_SEEN)
+    assert_close(fast(x, [(4, 1), (2, 2)]), model(x, [(4, 1), (2, 2)]), **CLOSE)
+    assert parts(fast) == {"0": 2}
 
 
 def test_hooks_go_on_running():
