@@ -8,7 +8,7 @@ _GROUPS = {
     (Verdict.CONSTANT, ""): """
         arange broadcast_shapes contiguous eye full linspace logspace ones scalar_tensor zeros""",
     (Verdict.FALLS_BACK, "a size depends on a tensor's values"): """
-        __getitem__ argwhere masked_select nonzero repeat_interleave unique unique_consecutive""",
+        repeat_interleave unique unique_consecutive""",
     (Verdict.FALLS_BACK, "does not compute in float64"): """
         float_power log_softmax.with_dtype nn.functional.softmin.with_dtype softmax.with_dtype""",
     (Verdict.FALLS_BACK, "draws random numbers"): """

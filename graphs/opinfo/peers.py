@@ -33,7 +33,8 @@ PEERS_OPS = _NAMES.split()
 
 _RANDOM = "An engine cannot draw from PyTorch's random stream, so its result would not be PyTorch's"
 LEFT_OUT = {
-    "nonzero": "Its size depends on values, and TensorRT-RTX 1.6 fails to build `NonZero`",
+    "nonzero": "TensorRT-RTX 1.6 fails to build `NonZero`, so it converts only as a "
+    "[result with static shapes](compiling.md#sizes-that-depend-on-data)",
     "rand": _RANDOM,
     "randn": _RANDOM,
     "randperm": _RANDOM,

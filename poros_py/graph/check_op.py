@@ -1,4 +1,4 @@
-"""`poros::check`: the op that raises for `checks=True`. Saved files rely on its schema."""
+"""The ops that raise for a call's values. Saved files rely on their schemas and names."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,15 @@ VALUE, LOW, HIGH = "{value}", "{low}", "{high}"
 
 class BadValue(PorosError, IndexError, RuntimeError):
     """A value that PyTorch refuses. It is also each of the errors that PyTorch raises for one."""
+
+
+class BrokenAssumption(PorosError, RuntimeError):
+    """A call's values give a size that the trace took to be another."""
+
+
+def assume(holds: bool, message: str) -> None:
+    if not holds:
+        raise BrokenAssumption(message)
 
 
 def _check(

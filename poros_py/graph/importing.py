@@ -162,6 +162,11 @@ class Importer:
         return self._call(graph, node, node.target, (dense, *rest), {}, self.type(node.meta["val"]))
 
 
+def is_assumption(node: Node) -> bool:
+    """Whether it asserts what the trace took for granted of a size that depends on data."""
+    return node.target is assert_scalar and str(node.args[1]).startswith("Runtime assertion")
+
+
 def _own_assertions_first(graph: Graph) -> Iterator[Node]:
     """The nodes, with the model's own assertions moved ahead of export's.
 
@@ -169,7 +174,7 @@ def _own_assertions_first(graph: Graph) -> Iterator[Node]:
     """
     twins: list[Node] = []
     for node in graph.nodes:
-        if node.target is assert_scalar and str(node.args[1]).startswith("Runtime assertion"):
+        if is_assumption(node):
             twins.append(node)
             continue
         if node.target is not assert_scalar and not isinstance(node.meta.get("val"), _NUMBERS):

@@ -23,6 +23,7 @@ from poros_py.lowering.rewrites import (
 )
 from poros_py.lowering.rewrites.matching import Rewriter
 from poros_py.lowering.scheduling import program_of
+from poros_py.lowering.selections import convert_returned_selections
 from poros_py.options import Options
 from poros_py.overrides import Overrides
 from poros_py.program import Program
@@ -84,6 +85,7 @@ def lowered_graph(
         bound_data_sizes(block, variant.ranges, kept, options.checks)
     contexts = dict.fromkeys(blocks, _Context(variant.ranges, options, overrides, kept))
     contexts[graph].legalizer.run(graph)
+    convert_returned_selections(graph, contexts[graph].legalizer)
     for node in all_nodes(graph):
         if (ranges := ranges_of(node)) and (bounded := block_of(node)):
             contexts[bounded] = _Context(ranges, options, overrides, kept)

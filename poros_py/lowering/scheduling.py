@@ -9,6 +9,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from poros_py.errors import Unsupported
+from poros_py.graph.check_op import assume
+from poros_py.graph.importing import is_assumption
 from poros_py.graph.metadata import (
     Place,
     attribute_of,
@@ -19,6 +21,7 @@ from poros_py.graph.metadata import (
     reason_of,
     state_of,
 )
+from poros_py.graph.origin import origin_of
 from poros_py.graph.symbols import Ranges
 from poros_py.graph.types import TensorType, all_nodes, constant_of, type_of
 from poros_py.lowering.chains import chain_cuts
@@ -122,6 +125,8 @@ class _Layout:
     def _step(self, node: Node) -> Step:
         is_exact = self._options.exact_float32 and op_name(node) in MATMULS_AND_CONVOLUTIONS
         args, kwargs = self._arguments((node.args, node.kwargs))
+        if is_assumption(node):
+            return Step(assume, (args[0], _if_broken(node)), {}, (node.name,))
         return Step(node.target, args, kwargs, (node.name,), is_exact)
 
     def _arguments(self, arguments: Any) -> Any:
@@ -134,6 +139,15 @@ class _Layout:
             return self.block(block, ranges_of(node) or self._ranges)
         value = attribute_of(node)
         return Weight(value, state_of(node) is not None) if torch.is_tensor(value) else value
+
+
+def _if_broken(assumption: Node) -> str:
+    condition = str(assumption.args[1]).partition("expression ")[2].rpartition(" on node ")[0]
+    return (
+        f"an assertion failed: the graph needs {condition} of what depends on a tensor's values "
+        f"at {origin_of(assumption).location}; if the model takes this call, as by broadcasting "
+        "a size of 1, use poros.optimize, which runs such calls in PyTorch"
+    )
 
 
 def _bound_from(part: Part) -> int:

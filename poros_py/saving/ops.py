@@ -11,6 +11,7 @@ import poros_py.frontends.paddle.custom_ops
 import poros_py.graph.nms_op  # noqa: F401
 from poros_py.errors import PorosError
 from poros_py.graph.bounded import run_bounded
+from poros_py.graph.check_op import assume
 from poros_py.graph.torch_private import HigherOrderOperator, OpOverload, is_kernel, schema_of
 
 
@@ -31,6 +32,7 @@ _ON_NUMBERS = {
     }.items()
     for name in names.split()
 } | {"round": round, "bool_to_int": cast_symbool_to_symint_guardless, "bounded": run_bounded}
+_ON_NUMBERS["assume"] = assume
 _HIGHER_ORDER = frozenset({
     "auto_functionalized", "auto_functionalized_v2", "cond", "map_impl", "scan", "while_loop",
 })

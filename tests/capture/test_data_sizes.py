@@ -248,3 +248,59 @@ def test_what_follows_from_a_count_holds_when_it_is_zero(function):
     compiled = poros.compile(model, (torch.randn(8),), verify=False)
     for x in (-torch.rand(8), torch.rand(8), torch.arange(8.0) - 6):
         assert_close(compiled(x), model(x))
+
+
+def broadcast(x):
+    return HEAD(x[x[:, 0] > 0] + x[x[:, 0] < 0])
+
+
+def with_signs(*signs):
+    return torch.rand(len(signs), 4).add(0.1) * torch.tensor(signs)[:, None]
+
+
+def test_sizes_that_pytorch_would_broadcast_are_refused_clearly():
+    equal, unequal = with_signs(1, 1, -1, -1), with_signs(1, 1, 1, -1)
+    compiled = poros.compile(broadcast, (equal,))
+    compiled.save(file := io.BytesIO())
+    for each in (compiled, poros.load(io.BytesIO(file.getvalue()))):
+        assert_close(each(equal), broadcast(equal))
+        with pytest.raises(poros.PorosError, match=r"test_data_sizes.py.* use poros.optimize"):
+            each(unequal)
+
+
+@pytest.mark.slow
+def test_optimize_runs_sizes_that_broadcast_in_pytorch():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(broadcast(x))
+
+    model, equal, unequal = Model(4, 2), with_signs(1, 1, -1, -1), with_signs(1, 1, 1, -1)
+    fast = poros.optimize(model, lambda m: m(equal))
+    for x in (equal, unequal):
+        assert_close(fast(x), model(x))
+
+
+def filtered(x):
+    boxes, keep = HEAD(x), x[..., 0] > 0
+    return boxes[keep], boxes.argmax(-1)[keep], keep.nonzero()
+
+
+@pytest.mark.parametrize(
+    ("function", "precision"),
+    [
+        (filtered, None),
+        slow(lambda x: HEAD(x)[x[..., 0] > 0], "fp16"),
+        slow(lambda x: (x[:, x[0, :, 0] > 0], x[..., x[0, 0] > 0], (x > 1)[x > 0]), None),
+        slow(lambda x: (x.masked_select(x[..., :1] > 0), x.relu().argwhere()), None),
+        slow(lambda x: (*torch.where(x > 0), x.relu().nonzero(as_tuple=True)[1]), None),
+        slow(lambda x: (x.log()[x < 0], (x > 0).to(torch.uint8)[x[..., 0] > 0]), None),
+    ],
+)
+def test_a_selection_that_is_only_returned_is_in_the_engine(function, precision):
+    compiled = poros.compile(function, (with_picked(5),), precision=precision, fallback=False)
+    compiled.save(file := io.BytesIO())
+    bound = 1e-2 if precision else 1e-5
+    for each in (compiled, poros.load(io.BytesIO(file.getvalue()))):
+        assert len(each.report.engines) == 1
+        for x in map(with_picked, (0, 1, 7, 18)):
+            assert_close(each(x), function(x), atol=bound, rtol=bound, equal_nan=True)

@@ -59,7 +59,7 @@ def test_masks_that_are_constants():
 
 
 def test_a_computed_mask_falls_back():
-    (fallback,) = poros.compile(lambda x: x[x < 0.5], (torch.randn(10),)).report.fallbacks
+    (fallback,) = poros.compile(lambda x: x[x < 0.5].sum(), (torch.randn(10),)).report.fallbacks
     assert "depends on a tensor's values" in fallback.reason
 
 
