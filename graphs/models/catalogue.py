@@ -2,14 +2,14 @@
 
 import functools
 import hashlib
-import importlib
+import importlib.util
 from types import ModuleType
 
 import torch
 
 from graphs.models.case import JUDGED, MAX, MIN, OPT, Case, call
 from graphs.models.comparing import difference, tensors_in
-from graphs.models.weights import calibrate, randomize
+from graphs.models.weights import calibrate, equalize, randomize
 from poros_py.errors import first_line
 
 LIBRARIES = ("transformers", "timm", "torchvision", "torchaudio")
@@ -24,9 +24,13 @@ def library(name: str) -> ModuleType:
     return importlib.import_module(f"graphs.models.{name}_models")
 
 
+def installed() -> list[str]:
+    return [each for each in LIBRARIES if importlib.util.find_spec(each)]
+
+
 def all_names() -> list[str]:
     """In a fixed, shuffled order, so that any part of a run is a fair sample."""
-    names = [f"{each}/{name}" for each in LIBRARIES for name in library(each).names()]
+    names = [f"{each}/{name}" for each in installed() for name in library(each).names()]
     return sorted(names, key=position)
 
 
@@ -49,7 +53,9 @@ def construct(name: str) -> Case:
         try:
             case = make()
             randomize(case.model.eval())
-            calibrate(case.model, functools.partial(call, case.model, case.at(MAX)))
+            calibrate(case.model, run := functools.partial(call, case.model, case.at(MAX)))
+            if not _depends_on_inputs(case):
+                equalize(case.model, run)
             _check(case)
             return case
         except Exception as error:
@@ -62,8 +68,12 @@ def _check(case: Case) -> None:
         if any(x.isnan().any() for x in tensors_in(call(case.model, case.at(size))).values()):
             raise ValueError("its results have NaN")
     arguments = case.at(OPT)
-    result = call(case.model, arguments)
-    if difference(call(case.model, arguments), result):
+    if difference(call(case.model, arguments), call(case.model, arguments)):
         raise ValueError("its results are random")
-    if not difference(call(case.model, case.at(OPT)), result, tolerance=2e-2):
+    if not _depends_on_inputs(case):
         raise ValueError("its results hardly depend on its inputs")
+
+
+def _depends_on_inputs(case: Case) -> bool:
+    first, second = (call(case.model, case.at(OPT)) for _ in range(2))
+    return bool(difference(first, second, tolerance=2e-2))

@@ -11,6 +11,7 @@ import gc
 import importlib.metadata
 import os
 import subprocess
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -72,6 +73,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"the sweep needs {error.name}; install it, or run `make sweep`")
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    for missing in sorted({*catalogue.LIBRARIES} - {*catalogue.installed()}):
+        print(f"{missing} is not installed, so its models are left out", file=sys.stderr)
     for pattern in given.models:
         if not fnmatch.filter(names, pattern):
             parser.error(f"no model matches {pattern!r}; names are like 'transformers/bert'")
@@ -130,7 +133,7 @@ def _visible_gpus() -> list[str]:
 
 
 def _versions() -> str:
-    packages = (f"{x} {importlib.metadata.version(x)}" for x in ("torch", *catalogue.LIBRARIES))
+    packages = (f"{x} {importlib.metadata.version(x)}" for x in ("torch", *catalogue.installed()))
     return ", ".join([*packages, f"{trt.__name__} {trt.__version__}"])
 
 

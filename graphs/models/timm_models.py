@@ -7,7 +7,7 @@ import timm
 import torch
 
 from graphs.models.case import Case
-from graphs.models.weights import drop_repeated_blocks
+from graphs.models.weights import cut
 
 _SMALL = (
     "atto",
@@ -69,7 +69,7 @@ def cases(family: str):
 
             def make(side, more=more, is_cut=is_cut):
                 model = timm.create_model(name, **options, **more)
-                model = drop_repeated_blocks(model) if is_cut else model
+                model = cut(model) if is_cut else model
                 return Case(model, lambda batch, _: (torch.randn(batch, 3, side, side),))
 
             sides = more.values() or (*([] if sized else [64, 96]), usual.input_size[-1])

@@ -8,6 +8,7 @@ from torchaudio import models, transforms
 from torchaudio.models.squim.subjective import Predictor
 
 from graphs.models.case import Case, padding_mask
+from graphs.models.weights import cut
 
 _ENCODER = {
     "extractor_conv_layer_config": [(16, 10, 5), (16, 3, 2), (16, 2, 2)],
@@ -110,7 +111,7 @@ _MODELS: dict[str, tuple[Callable[[], Any], Callable[[int, int], Any]]] = {
         _tacotron2,
         lambda batch, n: (*_tokens(batch, n), torch.randn(batch, 16, 3), torch.full((batch,), 3)),
     ),
-    "Wav2Letter": (lambda: models.Wav2Letter(10, "mfcc", 13), _waves(4, 13)),
+    "Wav2Letter": (lambda: cut(models.Wav2Letter(10, "mfcc", 13)), _waves(4, 13)),
     "Wav2Vec2": (_wav2vec2, _waves(40)),
     "WaveRNN": (
         lambda: models.WaveRNN([2, 2], 16, 4, 1, 16, 16, 3, 16, 16, 16),

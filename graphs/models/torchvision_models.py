@@ -9,7 +9,7 @@ import torchvision
 from torchvision.models.video import mvit
 
 from graphs.models.case import Case
-from graphs.models.weights import drop_repeated_blocks
+from graphs.models.weights import cut
 
 _CLASSIFIERS = (
     *("alexnet", "convnext_tiny", "efficientnet_b0", "efficientnet_v2_s", "mnasnet0_5"),
@@ -85,7 +85,7 @@ def _case(name: str, is_cut: bool) -> Case:
     if not name.startswith("raft"):
         options = {**options, "num_classes": 3 if arguments is _photo else 10}
     model = _mvit() if name == "mvit" else torchvision.models.get_model(name, **options)
-    return Case(drop_repeated_blocks(model) if is_cut else model, arguments)
+    return Case(cut(model) if is_cut else model, arguments)
 
 
 def cases(name: str) -> Iterator[Callable[[], Case]]:

@@ -1,5 +1,6 @@
 """Random weights under which a wrong op shows in the output, and fewer of them."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 _STACKS = ("blocks", "layers", "blocks_token_only", "serial_blocks")
 _CODEBOOKS = ("embed", "embed_sum")
+_WIDE, _NARROW = 2000, 128
 
 
 @torch.no_grad()
@@ -58,6 +60,48 @@ def calibrate(model: nn.Module, run: Callable[[], object]) -> None:
         run()
     for hook in hooks:
         hook.remove()
+
+
+@torch.no_grad()
+def equalize(model: nn.Module, run: Callable[[], object]) -> None:
+    """Scales each layer so that, in one run, its results vary by 1 from row to row.
+
+    In a deep stack with no norms, the input otherwise fades until the biases drown it.
+    """
+
+    def scale(layer: nn.Module, inputs: tuple[torch.Tensor, ...], result: torch.Tensor):
+        if layer in done or len(result) < 2 or not (spread := result.std(0).mean()) > 0:
+            return None
+        done.add(layer)
+        layer.weight = layer.weight.div_(spread)
+        return layer.forward(*inputs)
+
+    done: set[nn.Module] = set()
+    layers = [x for x in model.modules() if isinstance(x, nn.Linear | _ConvNd)]
+    hooks = [layer.register_forward_hook(scale) for layer in layers]
+    run()
+    for hook in hooks:
+        hook.remove()
+
+
+def cut(model: nn.Module) -> nn.Module:
+    return narrow_wide_layers(drop_repeated_blocks(model))
+
+
+def narrow_wide_layers(model: nn.Module) -> nn.Module:
+    """Narrows the thousands of features that lie between two layers, as in VGG's classifier."""
+    layers = [x for x in model.modules() if next(x.parameters(recurse=False), None) is not None]
+    for first, second in itertools.pairwise(layers):
+        is_dense = _is_dense(first) and _is_dense(second)
+        if is_dense and len(first.weight) == second.weight.shape[1] >= _WIDE:
+            second.weight = nn.Parameter(second.weight[:, :_NARROW].clone())
+            for name, weight in list(first.named_parameters()):
+                setattr(first, name, nn.Parameter(weight[:_NARROW].clone()))
+    return model
+
+
+def _is_dense(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, nn.Conv1d, nn.Conv2d) and getattr(layer, "groups", 1) == 1
 
 
 def drop_repeated_blocks(model: nn.Module) -> nn.Module:

@@ -9,7 +9,7 @@ from graphs.models import catalogue, judging
 from graphs.models.case import JUDGED, MAX, MIN, OPT, Case
 from graphs.models.comparing import difference
 from graphs.models.results import Verdict
-from graphs.models.weights import drop_repeated_blocks
+from graphs.models.weights import cut, drop_repeated_blocks
 from poros_py.verification.trial import Trial
 
 EXECUTOR = "gpu" if torch.cuda.is_available() else "simulator"
@@ -119,10 +119,17 @@ def test_cutting_keeps_one_block_of_each_design():
     assert [each[0].out_features for each in model] == [8, 16]
 
 
+def test_cutting_narrows_a_wide_classifier():
+    model = cut(nn.Sequential(nn.Linear(4, 4096), nn.ReLU(), nn.Linear(4096, 2)))
+    assert model[0](torch.ones(4)).shape == (128,) and model(torch.ones(4)).shape == (2,)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["transformers/bert", "timm/vgg", "torchvision/resnet18", "torchaudio/Wav2Letter"]
 )
 def test_a_model_of_each_library(name):
-    assert name in catalogue.all_names()
+    library, _, model = name.partition("/")
+    pytest.importorskip(library)
+    assert model in catalogue.library(library).names()
     assert list(judging.progress_of(name, EXECUTOR))[-1].verdict is Verdict.COMPILES
