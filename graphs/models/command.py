@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--gpus", type=lambda text: text.split(","), metavar="0,1", help="default: all visible")
     add("--jobs", type=_positive, default=1, help="processes at once, on each GPU (default: 1)")
     add("--seconds", type=_positive, default=120, help="CPU time for each stage (default: 120)")
+    add("--no-ladder", action="store_true", help="compile with ladder=False, in half the time")
     add("--again", action="append", default=[], choices=["all", *map(str, Verdict)],
         help="run the models with this verdict again; may be repeated")  # fmt: skip
     add("--page", type=Path, metavar="FILE", help="write the page of all results there")
@@ -104,12 +105,13 @@ def _run(chosen: list[str], given: argparse.Namespace) -> None:
         return
     slots = (given.gpus or _visible_gpus() if executor == "gpu" else [None]) * given.jobs
     file = given.results / "{}-{}-of-{}.jsonl".format(executor, *given.shard)
-    judge = functools.partial(progress_of, executor=executor)
+    judge = functools.partial(progress_of, executor=executor, ladder=not given.no_ladder)
+    sizes = SIZES + ", with `ladder=False`" * given.no_ladder
     versions, revision = _versions(), _revision()
     _warm_up()
     for count, outcome in enumerate(processes.outcomes(left, judge, slots, given.seconds), 1):
         outcome.executor, outcome.finished = executor, time.time()
-        outcome.versions, outcome.revision, outcome.sizes = versions, revision, SIZES
+        outcome.versions, outcome.revision, outcome.sizes = versions, revision, sizes
         results.append(file, outcome)
         reason = outcome.refusal or next(iter(outcome.reasons), "")
         took = f" ({outcome.seconds} s)" if outcome.seconds else ""

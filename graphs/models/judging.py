@@ -1,6 +1,7 @@
 """Compiles one model and judges the result against eager."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ def _cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def progress_of(name: str, executor: str) -> Iterator[Stage | Outcome]:
+def progress_of(name: str, executor: str, ladder: bool = True) -> Iterator[Stage | Outcome]:
     """Each stage as it begins, and the outcome so far as it changes."""
     yield Stage.CONSTRUCT
     try:
@@ -25,10 +26,10 @@ def progress_of(name: str, executor: str) -> Iterator[Stage | Outcome]:
     except NotConstructed as error:
         yield Outcome(name, Verdict.NOT_CONSTRUCTED, [str(error)])
     else:
-        yield from judge(name, case, executor)
+        yield from judge(name, case, executor, ladder)
 
 
-def judge(name: str, case: Case, executor: str) -> Iterator[Stage | Outcome]:
+def judge(name: str, case: Case, executor: str, ladder: bool = True) -> Iterator[Stage | Outcome]:
     """Tries `compile`, and `optimize` where that refuses the model or a call in its range."""
     if executor == "gpu":
         case = dataclasses.replace(case, model=case.model.cuda(), device="cuda")
@@ -36,7 +37,7 @@ def judge(name: str, case: Case, executor: str) -> Iterator[Stage | Outcome]:
     calls = [(arguments, call(case.model, arguments)) for arguments in map(case.at, JUDGED)]
     outcome, began = Outcome(name, Verdict.REFUSED, note=case.note), _cpu_seconds()
     for stage, attempt, grade in (
-        (Stage.COMPILE, _compiled, _grade_compiled),
+        (Stage.COMPILE, functools.partial(_compiled, ladder=ladder), _grade_compiled),
         (Stage.OPTIMIZE, _optimized, _grade_optimized),
     ):
         yield stage
@@ -57,10 +58,12 @@ def judge(name: str, case: Case, executor: str) -> Iterator[Stage | Outcome]:
         return
 
 
-def _compiled(case: Case, executor: str) -> Any:
+def _compiled(case: Case, executor: str, ladder: bool) -> Any:
     inputs = case.inputs()
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, None)
-    return poros.compile(case.model, args, kwargs=kwargs, executor=executor, cache=False)
+    return poros.compile(
+        case.model, args, kwargs=kwargs, executor=executor, ladder=ladder, cache=False
+    )
 
 
 def _grade_compiled(outcome: Outcome, fast: Any, case: Case) -> None:

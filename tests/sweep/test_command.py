@@ -15,7 +15,7 @@ from graphs.models.results import Outcome, Stage, Verdict
 NAMES = [f"ours/model{number}" for number in range(8)]
 
 
-def stand_in(name, executor=None):
+def stand_in(name, executor=None, ladder=True):
     yield Stage.CONSTRUCT
     if name == "unmade":
         os._exit(3)
