@@ -56,8 +56,10 @@ def bilinear(net: Network, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | 
     a, b, weight = (
         each.widened() if each.dtype.is_floating_point else each for each in (a, b, weight)
     )
-    rows = linear(net, b, weight.flatten(0, 1), None).reshape([*b.shape[:-1], *weight.shape[:2]])
-    result = (rows * a.unsqueeze(-2)).sum(-1)
+    # With one batch axis, since TensorRT-RTX 1.7 fails to build it with two.
+    a, b = (each.reshape([-1, each.shape[-1]]) for each in (a, b))
+    rows = linear(net, b, weight.flatten(0, 1), None).reshape([b.shape[0], *weight.shape[:2]])
+    result = (rows * a.unsqueeze(-2)).sum(-1).reshape(net.result.shape)
     return result if bias is None else result + bias
 
 

@@ -24,7 +24,8 @@ from poros_py.testing import assert_matches, check
 
 X = torch.randn(4, 4)
 STALLS = """
-import torch, poros_py as poros
+import signal, torch, poros_py as poros
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 def model(x):
     for axis in (1, 0) * 6:
         x = x - x.logsumexp(axis, keepdim=True)
