@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 
+from poros_py.capture.conversions import converts
 from poros_py.capture.fixed_sizes import FixedSize, fixed_size
 from poros_py.capture.frozen import Freezer, Frozen
 from poros_py.capture.packed import with_pytorchs_sequences
@@ -84,6 +85,9 @@ class Session:
         self.env: Any = None
         self.stops_at_fixed_size = False
         self.fixed: FixedSize | None = None
+        self.stops_at_conversion = False
+        self.is_fixed_by_conversion = False
+        """Whether `int`, `float` or `len` may have taken a dynamic size as a plain number."""
         self.constant_writes = ConstantWrites()
         self.reads: dict[Variable, str] = {}
         """The line at which each spied variable was used."""
@@ -227,6 +231,9 @@ class Session:
             self.fixed = fixed_size([*certain, *guards[-1:]], ranges)
             if self.fixed:
                 raise RuntimeError(f"the trace needs {self.fixed.guard}")
+        if self.stops_at_conversion and (frame := origin.users_frame()) and converts(frame.f_code):
+            self.is_fixed_by_conversion = True
+            raise RuntimeError("the trace takes a dynamic size as a plain number")
 
 
 def _is_pytorchs_own(variable: Variable) -> bool:

@@ -74,6 +74,9 @@ class Tracer:
         self._asks = eager_paths.function_that_asks(self._variables.reachable.code)
         self._sizes: list[Sizes] = []
         self._converts_symbolically = False
+        self._may_convert_by_choice = True
+        """Symbolic conversions spare a graph for each size. They are given up if a trace fails."""
+        self._converts_by_choice = False
         self.stops_at_fixed_size = True
         """Whether a trace raises `FixedSize` where it finds one."""
         self.revision = 0
@@ -113,9 +116,14 @@ class Tracer:
         for _ in range(_MAX_ATTEMPTS):
             session = Session(name, self._signature, variables, sizes, phase, spied, reorder)
             session.stops_at_fixed_size = self.stops_at_fixed_size
+            session.stops_at_conversion = (
+                self._may_convert_by_choice and not self._converts_symbolically
+            )
             try:
                 trace = self._run(session)
             except PorosError as error:
+                if not session.reads and self._changes_its_choice(session):
+                    continue
                 if not session.reads and self._starts_converting_symbolically(error, session):
                     continue
                 if session.fixed:
@@ -132,11 +140,24 @@ class Tracer:
                     variables.written[key] = tensor
             if session.reads:
                 raise SpyRead(session.reads)
+            if session.is_fixed_by_conversion and self._changes_its_choice(session):
+                continue  # The model caught the error that was to end the trace.
             if session.fixed:
                 raise session.fixed
             if trace is not None:
                 return trace
         raise PorosError(f"{name} writes to a new constant in each trace; write to a clone of it")
+
+    def _changes_its_choice(self, session: Session) -> bool:
+        """Whether to try again, with symbolic conversions that no trace needs turned on or off."""
+        is_failure = self._converts_by_choice and not (
+            session.fixed or session.constant_writes.before
+        )
+        if not (is_failure or session.is_fixed_by_conversion):
+            return False
+        self._converts_symbolically = self._converts_by_choice = not is_failure
+        self._may_convert_by_choice = False
+        return True
 
     def _starts_converting_symbolically(self, error: PorosError, session: Session) -> bool:
         """Whether to try again, as the trace may have stopped at `int`, `float` or `len`."""

@@ -92,7 +92,8 @@ def _out_of_place(op: OpOverload) -> Any:
         return None
     if name in ("resize_", "resize_as_"):
         return None  # It reads the storage, whose layout only this trace knows.
-    packet = getattr(torch.ops.aten, name.removesuffix("_"), None)
+    twin_name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(torch.ops.aten, twin_name, None)
     twin = getattr(packet, schema.overload_name or "default", None)
     if twin is None or _parameters(twin) != _parameters(op):
         return None

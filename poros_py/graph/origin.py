@@ -1,5 +1,6 @@
 """Where in the user's model a node of the graph came from."""
 
+import functools
 import linecache
 import os
 import re
@@ -51,12 +52,18 @@ def current_location() -> str:
     """The line of the model that is being traced right now."""
     if marked := current_marks().get(ANNOTATION):
         return str(marked[1])
+    frame = users_frame()
+    return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else UNKNOWN
+
+
+def users_frame() -> FrameType | None:
+    """The innermost frame of the model that is being traced."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "call_model":
         if is_users_file(frame.f_code.co_filename):
-            return source_line(frame.f_code.co_filename, frame.f_lineno)
+            return frame
         frame = frame.f_back
-    return UNKNOWN
+    return None
 
 
 def note_location(node: Node) -> None:
@@ -79,6 +86,7 @@ def recorded_location(node: Node) -> str:
     return f"layer {layers[-1].removeprefix('model.')}" if layers else UNKNOWN
 
 
+@functools.cache
 def is_users_file(filename: str) -> bool:
     generated = filename.startswith(("<eval_with_key>", "<frozen")) or "contextlib" in filename
     return not generated and not filename.startswith((_TORCH, _PACKAGE))

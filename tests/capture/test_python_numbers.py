@@ -22,6 +22,25 @@ def test_a_size_stays_dynamic_through_int_float_and_len():
     assert_close(compiled(x := torch.randn(37, 4)), model(x))
 
 
+def test_len_of_a_size_with_few_values_takes_one_engine():
+    def model(x):
+        return x.reshape(len(x), 2, 2).sum(1) / len(x)
+
+    compiled = poros.compile(model, (poros.Input(min=(2, 4), max=(6, 4)),))
+    assert len(compiled.report.engines) == 1
+    assert_close(compiled(x := torch.randn(3, 4)), model(x))
+
+
+@pytest.mark.slow
+def test_len_gives_a_plain_int_where_nothing_else_will_do():
+    def model(x):
+        return x * len(x).to_bytes()[0]
+
+    compiled = poros.compile(model, (poros.Input(min=(2, 4), max=(3, 4)),))
+    for x in (torch.randn(2, 4), torch.randn(3, 4)):
+        assert_close(compiled(x), model(x))
+
+
 @pytest.mark.slow
 def test_a_length_regulator():
     head = nn.Linear(4, 2)
