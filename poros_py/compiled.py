@@ -1,12 +1,11 @@
 """The module that `compile` and `load` return."""
 
-import contextlib
 import dataclasses
 import io
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +17,6 @@ from poros_py.capture.captured_model import CapturedModel
 from poros_py.capture.new_weights import with_weights
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
-from poros_py.files import replacing
 from poros_py.network.registry import load_entry_points
 from poros_py.options import executor_device
 from poros_py.reporting import report_of
@@ -27,6 +25,7 @@ from poros_py.runtime.engine import Engine
 from poros_py.runtime.heap import trim_heap
 from poros_py.saving.document import Saved, read_model, write_model
 from poros_py.saving.exporting import self_contained, sole_plan
+from poros_py.saving.opening import File, reading, writing
 from poros_py.traffic import with_traffic
 from poros_py.verification.verifier import TOLERANCES
 
@@ -65,19 +64,13 @@ class CompiledModel(torch.nn.Module):
         """Puts what the model keeps between calls back to what it was when it was compiled."""
         _assign(self._states, {id(first): first for first in self._captured.states})
 
-    def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
+    def save(self, path: File) -> None:
         """Writes one file that `poros.load` reads, to a path or to an open binary file.
 
         At a path, a failed or killed write leaves the old file.
         """
-        if isinstance(path, str | os.PathLike):
-            with _writing(Path(path).expanduser()) as file:
-                self._write(file)
-            return
-        try:
-            self._write(_binary_file(path, "write"))
-        except (OSError, ValueError) as error:
-            raise PorosError(f"the file cannot be written ({error}); open it with 'wb'") from error
+        with writing(path) as file:
+            self._write(file)
 
     def export_plan(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Writes the plan of a model that is one engine, and its tensors' names to `path`.json."""
@@ -90,7 +83,7 @@ class CompiledModel(torch.nn.Module):
             executables = Compilation(whole).finish(TOLERANCES).executables
         plan, description = sole_plan(captured, executables)
         path = Path(path).expanduser()
-        with _writing(path.with_name(f"{path.name}.json")) as names, _writing(path) as file:
+        with writing(path.with_name(f"{path.name}.json")) as names, writing(path) as file:
             names.write(json.dumps(description, indent=2).encode())
             names.flush()
             file.write(plan)
@@ -160,47 +153,23 @@ def _assign(states: Mapping[int, torch.Tensor], values: Mapping[int, torch.Tenso
             states[key].copy_(values[key])
 
 
-def _binary_file(file: Any, method: str) -> Any:
-    if not hasattr(file, method) or isinstance(file, io.TextIOBase):
-        raise PorosError(f"path is a {type(file).__name__}; give a path, or an open binary file")
-    return file
-
-
 def _copy(data: bytes, device: torch.device) -> CompiledModel:
     return _restored(read_model(io.BytesIO(data), "a copy", device), "a copy", True, False)
 
 
 def load(
-    path: str | os.PathLike[str] | BinaryIO,
+    path: File,
     *,
     device: torch.device | str | int | None = None,
     executor: str = "auto",
     verify: bool = True,
     cache: bool = True,
 ) -> CompiledModel:
-    """Reads a model that `save` wrote. The file holds plans, which are code: it must be trusted.
-
-    Args:
-        path: The file's path, or an open binary file, which is read to its end.
-        device: The GPU to run on. The default is the current one.
-        executor: "gpu", "simulator", or "auto" for the GPU where there is one.
-        verify: Whether engines that are new, or new to this GPU, are compared with the saved graph.
-        cache: Whether to use the cache on disk for what the file lacks.
-    """
+    """Reads a file of `CompiledModel.save`. `poros.load` describes the arguments."""
     chosen = executor_device(executor, None, device)
     load_entry_points()  # They may define ops.
-    name = Path(path).expanduser() if isinstance(path, str | os.PathLike) else "the open file"
-    try:
-        if isinstance(name, Path):
-            with name.open("rb") as file:
-                saved = read_model(file, name, chosen)
-        elif data := _binary_file(path, "read").read():
-            saved = read_model(io.BytesIO(data), name, chosen)
-        else:
-            raise PorosError("the open file is at its end; call seek(0) on it first")
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise PorosError(f"{name} cannot be read ({cause}); give a saved model") from error
+    with reading(path) as (file, name):
+        saved = read_model(file, name, chosen)
     return _restored(saved, name, verify, cache)
 
 
@@ -221,14 +190,3 @@ def _restored(saved: Saved, name: str | Path, verify: bool, cache: bool) -> Comp
     del compilation, plans
     trim_heap()
     return model
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[BinaryIO]:
-    try:
-        with replacing(path) as file:
-            yield file
-    except OSError as error:
-        raise PorosError(
-            f"{path} cannot be written ({error.strerror}); what was there is unchanged"
-        ) from error

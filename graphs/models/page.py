@@ -28,11 +28,11 @@ torchvision's and torchaudio's architectures. Each is cut to few and narrow laye
 each kind, and gets random weights under which its results depend on its inputs. Key-value caches
 are off. A model marked † was given text alone, though it takes images or sound too.
 
-Each is compiled in float32 in a process of its own, for a range of batch and length, with default
-options unless the summary names one. A length counts tokens, or steps of sound; images keep one size, except a torchvision
-detector's. It is then called on new values at several shapes, at least one of which verification
-did not try. A float may differ from eager's by {TOLERANCE:g} of the sum of its own size and its
-tensor's mean size. Integers must be equal."""
+Each is compiled in float32 in a process of its own, for a range of batch and length, with
+default options unless the summary names one. A length counts tokens, or steps of sound; images
+keep one size, except a torchvision detector's. It is then called on new values at several
+shapes, at least one of which verification did not try. A float may differ from eager's by
+{TOLERANCE:g} of the sum of its own size and its tensor's mean size. Integers must be equal."""
 _MAX_REASON = 220
 
 

@@ -1,16 +1,15 @@
 """`poros.load`, for the files of both `compile` and `optimize`."""
 
-import os
-from typing import Any, BinaryIO, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import torch
 
 from poros_py import compiled, progress
 from poros_py.compiled import CompiledModel
+from poros_py.saving.opening import File
 
 Model = TypeVar("Model")
 Device = torch.device | str | int | None
-File = str | os.PathLike[str] | BinaryIO
 
 
 @overload

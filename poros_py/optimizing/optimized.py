@@ -3,10 +3,9 @@
 import dataclasses
 import io
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy
 import torch
@@ -23,9 +22,8 @@ from poros_py.optimizing.parking import Parked, park
 from poros_py.optimizing.parts import Findings, Part, Router
 from poros_py.optimizing.report import InPyTorch, Miss, OptimizeReport, PartSummary
 from poros_py.saving.container import read_container, write_container
+from poros_py.saving.opening import File, reading, writing
 from poros_py.saving.values import decoded, encoded
-
-File = str | os.PathLike[str] | BinaryIO
 
 _DOCUMENT = "optimized.json"
 
@@ -95,14 +93,8 @@ class Optimized:
         }
         blobs[_DOCUMENT] = bytearray(json.dumps(document).encode())
         tensors = {k: torch.from_numpy(numpy.frombuffer(v, "u1")) for k, v in blobs.items()}
-        try:
-            if isinstance(path, str | os.PathLike):
-                with compiled._writing(Path(path).expanduser()) as file:
-                    write_container(file, tensors)
-            else:
-                write_container(compiled._binary_file(path, "write"), tensors)
-        except (OSError, ValueError) as error:
-            raise PorosError(f"the file cannot be written ({error}); open it with 'wb'") from error
+        with writing(path) as file:
+            write_container(file, tensors)
 
 
 def _summary(path: str, router: Router, part: Part) -> PartSummary:
@@ -129,17 +121,12 @@ def identity_of(model: Any) -> dict[str, str]:
 
 def load_into(path: File, model: Any, options: Mapping[str, Any]) -> Any:
     """A copy of the model, with the parts in the file."""
-    name = Path(path).expanduser() if isinstance(path, str | os.PathLike) else "the open file"
-    try:
-        data = (
-            name.read_bytes()
-            if isinstance(name, Path)
-            else compiled._binary_file(path, "read").read()
-        )
-        tensors = read_container(io.BytesIO(data), name)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise PorosError(f"{name} cannot be read ({error}); give a saved model") from error
-    del data
+    with reading(path) as (file, name):
+        try:
+            tensors = read_container(file, name)
+        except SafetensorError as error:
+            raise PorosError(f"{name} is malformed ({first_line(error)}); save it again") from error
+    del file
     if _DOCUMENT not in tensors:
         raise PorosError(f"{name} holds a model that poros.compile made; load it without into=")
     fast = copy_of(model)
