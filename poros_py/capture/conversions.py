@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from poros_py.capture.reachable import Reachable
-from poros_py.graph.torch_private import is_fake
+from poros_py.capture.torch_private import is_fake
 
 _IS_CALLED = 1
 """The bit of LOAD_GLOBAL's argument which says that a call follows. The rest is an index."""

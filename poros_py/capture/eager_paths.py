@@ -14,9 +14,10 @@ import torch
 from poros_py.capture import packed
 from poros_py.capture.reachable import Reachable
 from poros_py.capture.replacing import Replacements, replacing
+from poros_py.capture.torch_private import CAUSAL_MASK_DETECTOR, MODULE_CONVERTER
 from poros_py.graph import origin
 from poros_py.graph.nms_op import BATCHED_NMS
-from poros_py.graph.torch_private import CAUSAL_MASK_DETECTOR, MODULE_CONVERTER, for_real
+from poros_py.graph.torch_private import for_real
 
 _QUESTIONS = ("is_compiling", "is_exporting")
 

@@ -6,8 +6,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from poros_py.capture.torch_private import is_vmap_call
 from poros_py.graph.in_place import remove_unobserved_writes
-from poros_py.graph.torch_private import OpOverload, is_vmap_call, schema_of, storage_id
+from poros_py.graph.torch_private import OpOverload, schema_of, storage_id
 
 aten = torch.ops.aten
 

@@ -8,8 +8,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
+from poros_py.capture.torch_private import higher_order_op
 from poros_py.frontends import control_flow
-from poros_py.graph.torch_private import higher_order_op
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:

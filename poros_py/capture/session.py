@@ -17,6 +17,7 @@ from poros_py.capture.recurrent import SymbolicLengths
 from poros_py.capture.size_keys import hashing_sizes, holds_a_size, refuse_other_lookups
 from poros_py.capture.spies import GeneratorSpy, Spy
 from poros_py.capture.state import Snapshot
+from poros_py.capture.torch_private import on_data_dependent_error
 from poros_py.capture.traceable import Traceable
 from poros_py.capture.variables import MISSING, RandomState, SizeKey, Variable, holds_tensors
 from poros_py.capture.watching import ConstantWrites, Watcher
@@ -31,7 +32,6 @@ from poros_py.graph.torch_private import (
     answer_data_questions,
     declare_symbol,
     for_real,
-    on_data_dependent_error,
     on_traced_node,
     pytree,
     storage_id,

@@ -25,6 +25,7 @@ from poros_py.capture.recurrent import retraced
 from poros_py.capture.retracing import functionalized
 from poros_py.capture.session import Phase, Reorder, Session, Variables, keys_of
 from poros_py.capture.state import put_back
+from poros_py.capture.torch_private import export_repairs, is_vmap_call, untrack_inputs
 from poros_py.capture.trace import Trace
 from poros_py.capture.variables import Variable
 from poros_py.capture.weights import Weights
@@ -35,13 +36,7 @@ from poros_py.graph.guards import Guard
 from poros_py.graph.importing import Importer
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
-from poros_py.graph.torch_private import (
-    export_repairs,
-    is_vmap_call,
-    quiet_fake_failures,
-    storage_id,
-    untrack_inputs,
-)
+from poros_py.graph.torch_private import quiet_fake_failures, storage_id
 from poros_py.graph.types import (
     TensorType,
     all_nodes,

@@ -10,17 +10,10 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from poros_py.capture.functional import updated_statistics
+from poros_py.capture.torch_private import attribute_reader, is_untraceable
 from poros_py.errors import PorosError
 from poros_py.graph import origin
-from poros_py.graph.torch_private import (
-    OpOverload,
-    attribute_reader,
-    for_real,
-    is_untraceable,
-    on_traced_node,
-    pytree,
-    schema_of,
-)
+from poros_py.graph.torch_private import OpOverload, for_real, on_traced_node, pytree, schema_of
 
 _NEED_VALUES = ("numpy", "__array__", "data_ptr", "tolist", "__dlpack__")
 

@@ -1,28 +1,24 @@
-"""Every private PyTorch name that poros_py uses, so that a new release breaks one file."""
+"""The private PyTorch names that packages share. Each keeps its own in a file of this name."""
 
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeGuard
+from typing import Any
 
 import sympy
 import torch
 from torch import _decomp
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops.utils import _maybe_run_with_interpreter, reenter_make_fx
-from torch._library.fake_impl import FakeImplCtx
+from torch._higher_order_ops.utils import reenter_make_fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import (
-    ProxyTorchDispatchMode,
     disable_proxy_modes_tracing,
     get_proxy_mode,
-    make_fx,
     track_tensor_tree,
 )
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
@@ -58,11 +54,7 @@ TRACE_FRAME = "trace"
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 """The attributes in which `nn.RNNBase` lists its own weights."""
-CAUSAL_MASK_DETECTOR = (torch.nn.modules.transformer, "_detect_is_causal_mask")
-MODULE_CONVERTER = (torch.nn.Module, "_apply")
-"""What `to`, `float`, `cuda` and their like call."""
 
-Schema = torch.FunctionSchema
 assert_scalar = torch.ops.aten._assert_scalar.default
 Limits = Mapping[sympy.Symbol, tuple[int, int]]
 
@@ -109,11 +101,6 @@ def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
 
 
-def untrack_inputs(env: Any) -> None:
-    """Ends a trace. Its inputs refer to it through C++, a cycle that Python could not collect."""
-    env.tracked_fakes = None
-
-
 def forget_shape_envs() -> None:
     """Empties the caches on their methods, which would keep each trace's environment for good."""
     for method in vars(ShapeEnv).values():
@@ -146,37 +133,6 @@ def intercept_guards(env: Any, record: Callable[[sympy.Basic, sympy.Basic], None
     env.evaluate_expr = answer
 
 
-def on_traced_node(visit: Callable[[torch.fx.Node], None]) -> None:
-    """Calls `visit` on each node that the running trace creates from now on."""
-    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
-    create = tracer.create_node
-
-    def create_and_visit(*args: Any, **kwargs: Any) -> torch.fx.Node:
-        node: torch.fx.Node = create(*args, **kwargs)
-        visit(node)
-        return node
-
-    tracer.create_node = create_and_visit
-
-
-def attribute_reader() -> Callable[[torch.fx.Node], Any]:
-    """A function that gives what a `get_attr` node of the running trace stands for."""
-    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
-    return lambda node: functools.reduce(getattr, str(node.target).split("."), tracer.root)
-
-
-def on_data_dependent_error(record: Callable[[Exception], None]) -> None:
-    """Shows `record` each error that the running trace makes for want of a tensor's values."""
-    env: Any = shape_env()
-    make = env._make_data_dependent_error
-
-    def make_and_record(*args: Any, **kwargs: Any) -> Any:
-        record(error := make(*args, **kwargs))
-        return error
-
-    env._make_data_dependent_error = make_and_record
-
-
 def answer_data_questions(answer: Callable[[sympy.Basic], sympy.Basic | None]) -> None:
     """Lets `answer` settle what the running trace cannot for want of values. None declines."""
     env: Any = shape_env()
@@ -193,24 +149,17 @@ def answer_data_questions(answer: Callable[[sympy.Basic], sympy.Basic | None]) -
     env.evaluate_expr = evaluate_or_ask
 
 
-def is_vmap_call(node: torch.fx.Node) -> bool:
-    """Whether it is a step of `torch.vmap`, which only a second trace turns into plain ops."""
-    return getattr(node.target, "__module__", "") == "torch._functorch.predispatch"
+def on_traced_node(visit: Callable[[torch.fx.Node], None]) -> None:
+    """Calls `visit` on each node that the running trace creates from now on."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    create = tracer.create_node
 
+    def create_and_visit(*args: Any, **kwargs: Any) -> torch.fx.Node:
+        node: torch.fx.Node = create(*args, **kwargs)
+        visit(node)
+        return node
 
-def is_fake(value: Any) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, fake_tensor.FakeTensor)
-
-
-def is_untraceable(error: Exception) -> bool:
-    """Whether an op failed only because its tensors are fake."""
-    return isinstance(
-        error,
-        fake_tensor.DataDependentOutputException
-        | fake_tensor.DynamicOutputShapeException
-        | fake_tensor.UnsupportedOperatorException
-        | fake_tensor.UnsupportedFakeTensorException,
-    )
+    tracer.create_node = create_and_visit
 
 
 def _ieee(kernel: str) -> Setting:
@@ -240,50 +189,6 @@ quiet_fake_failures = Switch(
     _silence("torch.fx.experimental.recording"),
 ).held
 """Tracing logs each failure with its traceback, and trying sizes is expected to fail."""
-
-
-_set_cudnn_flags = torch.backends.cudnn.set_flags
-
-
-def _set_cudnn_enabled(*flags: Any, **named: Any) -> Any:
-    """`cudnn.set_flags`, which reads a TF32 flag that raises once `fp32_precision` has been set."""
-    if len(flags) != 1 or named:
-        return _set_cudnn_flags(*flags, **named)  # type: ignore[no-untyped-call]
-    before = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(flags[0])
-    return (before,)
-
-
-class _SympyForSizes:
-    """SymPy as PyTorch's division of sizes sees it, with a `simplify` that skips rounded floats.
-
-    It would take seconds for each size of an image that the model has rescaled.
-    """
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sympy, name)
-
-    @staticmethod
-    def simplify(expr: Any) -> Any:
-        rounding = (size_functions.TruncToInt, size_functions.FloorToInt, size_functions.CeilToInt)
-        if not expr.has(*rounding):
-            return sympy.simplify(expr)
-        calls = sorted(expr.atoms(sympy.Function, size_functions.MinMaxBase), key=str)
-        names = {each: sympy.Dummy(integer=each.is_integer) for each in calls}
-        return sympy.simplify(expr.xreplace(names)).xreplace({v: k for k, v in names.items()})
-
-
-def _attribute(owner: Any, name: str, value: Any) -> Setting:
-    return Setting(lambda: getattr(owner, name), functools.partial(setattr, owner, name), value)
-
-
-export_repairs = Switch(
-    _attribute(torch.backends.cudnn, "set_flags", _set_cudnn_enabled),
-    _attribute(size_functions, "sympy", _SympyForSizes()),
-    # Custom ops written as torchvision's NMS is would assert that they give at least 2 results.
-    _attribute(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
-).held
-"""Repairs what would make `torch.export` fail, or assume too much."""
 
 
 class _WithoutTracedTf32(TorchDispatchMode):
@@ -389,57 +294,6 @@ def record_call(op: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) -
     track_tensor_tree(results, proxy, constant=None, tracer=tracer)
 
 
-def higher_order_op(name: str, record: Callable[..., Any]) -> Any:
-    """An op for retracing alone: `record` is called with its blocks made functional."""
-
-    class Op(HigherOrderOperator):
-        def __call__(self, *arguments: Any) -> Any:
-            return super().__call__(*arguments)  # type: ignore[no-untyped-call]
-
-    def functionalize(context: Any, *arguments: Any) -> Any:
-        def functional(argument: Any) -> Any:
-            if not isinstance(argument, GraphModule):
-                return context.unwrap_tensors(argument)
-            block = context.functionalize(_maybe_run_with_interpreter(argument))
-            block.meta = argument.meta
-            return block
-
-        unwrapped = [functional(argument) for argument in arguments]
-        with context.redispatch_to_next():
-            return context.wrap_tensors(op(*unwrapped))
-
-    def trace(mode: Any, *arguments: Any) -> Any:
-        with mode:
-            return record(*arguments)
-
-    def infer(mode: Any, *arguments: Any) -> Any:
-        results = []
-        values = [leaf for leaf in pytree.tree_leaves(arguments) if not callable(leaf)]
-        with mode:
-            make_fx(lambda *_: results.extend(record(*arguments)))(*values)
-        return tuple(results)
-
-    op: Any = Op(name)  # type: ignore[no-untyped-call]
-    op.py_functionalize_impl(functionalize)
-    op.py_impl(ProxyTorchDispatchMode)(trace)
-    op.py_impl(FakeTensorMode)(infer)
-    op.fallthrough(torch.DispatchKey.AutogradCPU)
-    op.fallthrough(torch.DispatchKey.AutogradCUDA)
-    return torch.fx.node.has_side_effect(op)
-
-
-def parse_ir(text: str) -> torch.Graph:
-    return torch._C.parse_ir(text, parse_tensor_constants=False)
-
-
-def parse_schema(text: str) -> Schema:
-    return torch._C.parse_schema(text)
-
-
-def schemas_named(name: str) -> list[Schema]:
-    return torch._C._jit_get_schemas_for_operator(name)
-
-
 def operator_names() -> set[str]:
     return {schema.name for schema in torch._C._jit_get_all_schemas()}
 
@@ -449,33 +303,9 @@ def is_kernel(op: Any) -> bool:
     return op is not None and torch._C._dispatch_has_kernel(op.name())
 
 
-def function_from_graph(graph: torch.Graph) -> Any:
-    return torch._C._create_function_from_graph("forward", graph)
-
-
-def inline_calls(graph: torch.Graph) -> None:
-    torch._C._jit_pass_inline(graph)
-
-
 def native_module(module: torch.jit.ScriptModule) -> Any:
     return module._c
 
 
-def is_native_module(value: object) -> bool:
-    return isinstance(value, torch._C.ScriptModule)
-
-
 def method_of(native: Any, name: str) -> Any:
     return native._get_method(name) if native._has_method(name) else None
-
-
-def is_written_in_cpp(script_object: Any) -> bool:
-    return "torch.classes" in script_object._type().qualified_name()
-
-
-def children_of(native: Any) -> list[tuple[str, Any]]:
-    return list(torch._C.ModuleDict(native).items())
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -16,7 +16,8 @@ from poros_py.frontends.torchscript.ir_text import IrText
 from poros_py.frontends.torchscript.module import Interpreted
 from poros_py.frontends.torchscript.program import Program
 from poros_py.frontends.torchscript.reading import read
-from poros_py.graph import torch_private as private
+from poros_py.frontends.torchscript.torch_private import function_from_graph, has_hooks
+from poros_py.graph.torch_private import method_of, native_module, optimized_execution
 
 __all__ = ["load_ir", "load_script", "load_script_file"]
 
@@ -28,11 +29,11 @@ def load_script(model: Any, name: str | None = None) -> Source:
         _inline_as_usual(model)
         return _source(name, read(model.graph, name), model, None)
     name = name or str(model.original_name)
-    native = private.native_module(model)
-    forward = private.method_of(native, "forward")
+    native = native_module(model)
+    forward = method_of(native, "forward")
     if forward is None:
         raise PorosError(f"{name} has no forward method; give it one that calls what is to run")
-    if private.has_hooks(model):
+    if has_hooks(model):
         raise PorosError(f"{name} has forward hooks; call it from another module and script that")
     _inline_as_usual(native)
     source = _source(name, read(forward.graph, name, native), forward, native)
@@ -44,7 +45,7 @@ def _inline_as_usual(model: Any) -> None:
 
     The oracle runs with optimisation off. If that came first, they would stay without inlining.
     """
-    with private.optimized_execution(True), contextlib.suppress(RuntimeError):
+    with optimized_execution(True), contextlib.suppress(RuntimeError):
         model.get_debug_state()  # Raises, after the work, if the model has never run.
 
 
@@ -71,7 +72,7 @@ def load_ir(text: str, name: str = "IR text") -> Source:
     graph = parsed.graph.copy()
     if len(results) > 1:
         graph.makeMultiOutputIntoTuple()
-    return _source(name, program, private.function_from_graph(graph), None, results)
+    return _source(name, program, function_from_graph(graph), None, results)
 
 
 def _source(

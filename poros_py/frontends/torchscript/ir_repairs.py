@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from poros_py.frontends.torchscript.reading import schema_named
-from poros_py.graph import torch_private as private
+from poros_py.frontends.torchscript.torch_private import schemas_named
 
 
 def add_defaults(graph: torch.Graph, node: torch.Node) -> None:
     """Gives a node that fits no schema the default of each argument that it leaves out."""
     given = node.inputsSize()
-    schemas = sorted(private.schemas_named(node.kind()), key=lambda each: len(each.arguments))
+    schemas = sorted(schemas_named(node.kind()), key=lambda each: len(each.arguments))
     for schema in schemas:
         rest = schema.arguments[given:]
         if not rest or not all(each.has_default_value() and not each.is_out for each in rest):

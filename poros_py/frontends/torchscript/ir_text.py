@@ -19,7 +19,8 @@ from poros_py.frontends.torchscript.ir_repairs import add_defaults
 from poros_py.frontends.torchscript.primitives import PRIMITIVES
 from poros_py.frontends.torchscript.program import IF, LOOP
 from poros_py.frontends.torchscript.reading import schema_named
-from poros_py.graph import torch_private as private
+from poros_py.frontends.torchscript.torch_private import Schema, parse_ir, schemas_named
+from poros_py.graph.torch_private import operator_names
 
 MAX_CHARACTERS = 4_000_000
 MAX_NESTING = 32
@@ -128,7 +129,7 @@ class IrText:
 def _parsed(lines: list[str]) -> torch.Graph | str:
     """The graph, or the parser's complaint."""
     try:
-        return private.parse_ir("\n".join(lines) + "\n")
+        return parse_ir("\n".join(lines) + "\n")
     except Exception as error:
         return str(error)
 
@@ -150,16 +151,16 @@ def _fault(node: torch.Node) -> str | None:
         if len(schema.returns) == node.outputsSize():
             return None
         return f"{kind} gives {len(schema.returns)} results, not {node.outputsSize()}; name each"
-    forms = [str(each) for each in private.schemas_named(kind) if "(a!) out" not in str(each)]
+    forms = [str(each) for each in schemas_named(kind) if "(a!) out" not in str(each)]
     if not forms:
-        similar = difflib.get_close_matches(kind, private.operator_names(), n=1)
+        similar = difflib.get_close_matches(kind, operator_names(), n=1)
         fix = f"did you mean {similar[0]}?" if similar else "import the library that defines it"
         return f"{kind} is not an op that PyTorch knows; {fix}"
     given = ", ".join(value.type().annotation_str for value in node.inputs())
     return f"{kind} does not take ({given}); give every argument of one of {' | '.join(forms[:4])}"
 
 
-def _writes_by_accident(node: torch.Node, schema: private.Schema) -> bool:
+def _writes_by_accident(node: torch.Node, schema: Schema) -> bool:
     """Whether one argument too many has picked the `out=` overload, as in `relu(%0, %0)`."""
     values = list(node.inputs())
     return any(

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from poros_py.frontends.torchscript import containers, numbers, scalars
+from poros_py.frontends.torchscript.torch_private import Schema
 from poros_py.frontends.torchscript.values import (
     Number,
     Pile,
@@ -19,7 +20,7 @@ from poros_py.frontends.torchscript.values import (
     tensor_of,
     to_python,
 )
-from poros_py.graph.torch_private import Schema, is_kernel
+from poros_py.graph.torch_private import is_kernel
 
 aten = torch.ops.aten
 Operator = Callable[..., Any]

@@ -12,8 +12,15 @@ from poros_py.frontends.torchscript.locations import lines_of, location_of
 from poros_py.frontends.torchscript.operators import operator_for
 from poros_py.frontends.torchscript.primitives import PRIMITIVES, Run
 from poros_py.frontends.torchscript.program import IF, LOOP, Block, Program, Step
+from poros_py.frontends.torchscript.torch_private import (
+    Schema,
+    children_of,
+    inline_calls,
+    is_native_module,
+    parse_schema,
+)
 from poros_py.frontends.torchscript.values import Number, Refusal, from_python, leaves_of
-from poros_py.graph import torch_private as private
+from poros_py.graph.torch_private import method_of
 
 Locate = Callable[[torch.Node, str | None], str | None]
 
@@ -47,8 +54,8 @@ def read(
 
 
 @functools.cache
-def schema_named(text: str) -> private.Schema | None:
-    return None if text == "(no schema)" else private.parse_schema(text)
+def schema_named(text: str) -> Schema | None:
+    return None if text == "(no schema)" else parse_schema(text)
 
 
 class _Reader:
@@ -130,7 +137,7 @@ class _Reader:
             return self.call(node.g("Subgraph"), inputs, None, location, steps)
 
         def call_on(module: Any, owner: int, steps: list[Step]) -> tuple[int, ...]:
-            graph = private.method_of(module, node.s("name")).graph
+            graph = method_of(module, node.s("name")).graph
             return self.call(graph, (owner, *inputs[1:]), module, location, steps)
 
         owner = node.inputsAt(0)
@@ -139,7 +146,7 @@ class _Reader:
 
         # A module picked from a container by a variable: one branch for each that it may be.
         container, key = (frame.slots[value.unique()] for value in owner.node().inputs())
-        children = private.children_of(frame.modules[owner.node().inputsAt(0).unique()])
+        children = children_of(frame.modules[owner.node().inputsAt(0).unique()])
         where = location or self._name
         missing = Step("prim::RaiseException", where, (), self.new_slots(1), _no_such_module)
         rest = Block((), (missing,), missing.outputs)
@@ -191,7 +198,7 @@ def _inline_functions(graph: torch.Graph, modules: dict[int, Any]) -> None:
     for node in _nodes_in(graph):
         kind = node.kind()
         if kind == "prim::GetAttr" and (owner := modules.get(node.input().unique())) is not None:
-            if private.is_native_module(child := owner.getattr(node.s("name"))):
+            if is_native_module(child := owner.getattr(node.s("name"))):
                 modules[node.output().unique()] = child
         elif kind in ("prim::CallMethod", "prim::CallFunction"):
             calls.append(node)
@@ -209,7 +216,7 @@ def _inline_functions(graph: torch.Graph, modules: dict[int, Any]) -> None:
             marker.s_("name", node.s("name"))
             node.output().replaceAllUsesWith(marker.output().setType(node.output().type()))
             node.destroy()
-    private.inline_calls(graph)
+    inline_calls(graph)
 
 
 def _breaks(loop: torch.Node) -> bool:
@@ -254,7 +261,7 @@ def _guards_fused_attention(node: torch.Node) -> bool:
 
 @functools.cache
 def _operator(schema: str) -> Callable[..., Any]:
-    return operator_for(private.parse_schema(schema))
+    return operator_for(parse_schema(schema))
 
 
 def _giving(count: int, function: Callable[..., Any]) -> Run:

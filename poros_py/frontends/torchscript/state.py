@@ -13,6 +13,7 @@ import torch
 from poros_py.errors import PorosError
 from poros_py.frontends.stand_ins import SYMBOLIC, depends_on_data, same
 from poros_py.frontends.torchscript.program import Program
+from poros_py.frontends.torchscript.torch_private import is_native_module, is_written_in_cpp
 from poros_py.frontends.torchscript.values import (
     Instance,
     Refusal,
@@ -21,13 +22,7 @@ from poros_py.frontends.torchscript.values import (
     from_python,
     to_python,
 )
-from poros_py.graph.torch_private import (
-    is_native_module,
-    is_written_in_cpp,
-    pytree,
-    storage_id,
-    write_count,
-)
+from poros_py.graph.torch_private import pytree, storage_id, write_count
 
 _MISSING = object()
 
