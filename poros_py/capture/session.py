@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 
+from poros_py.capture.assertions import as_if_valid
 from poros_py.capture.conversions import converts
 from poros_py.capture.fixed_sizes import FixedSize, fixed_size
 from poros_py.capture.frozen import Freezer, Frozen
@@ -112,6 +113,7 @@ class Session:
         inputs, held = tensors[:count], tensors[count:]
         self._watch_sizes(inputs)
         answer_data_questions(as_if_not_empty)
+        answer_data_questions(as_if_valid)
         on_traced_node(origin.note_location)
         self.constant_writes.watch()
         watcher = Watcher(stand_ins, held)

@@ -52,6 +52,11 @@ def on_data_dependent_error(record: Callable[[Exception], None]) -> None:
     env._make_data_dependent_error = make_and_record
 
 
+def assert_in_graph(condition: sympy.Basic) -> None:
+    """Makes the running trace take the condition for granted, and its graph check it."""
+    shape_env().guard_or_defer_runtime_assert(condition, "the model's own check")
+
+
 def is_vmap_call(node: torch.fx.Node) -> bool:
     """Whether it is a step of `torch.vmap`, which only a second trace turns into plain ops."""
     return getattr(node.target, "__module__", "") == "torch._functorch.predispatch"

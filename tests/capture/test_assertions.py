@@ -1,0 +1,68 @@
+"""A model's own checks of values are compiled, and made on each call."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import poros_py as poros
+
+ROWS = poros.Input(min=(2, 3), max=(5, 3), example=torch.rand(4, 3))
+# pytest would rewrite an `assert` in this file.
+exec("def asserts(x):\n  assert x.max() < 9 and x.min() >= 0, 'bad'\n  return x * 2")
+
+
+def raises(x):
+    if (x < 0).any():
+        raise ValueError(f"{x.shape} has negative values")
+    return x.sqrt() + 1
+
+
+def raises_otherwise(x):
+    if x.isfinite().all() & (x.min() >= 0):
+        return x.sqrt() + 1
+    raise ValueError("negative values")
+
+
+def counts(x):
+    if not (x < 0).sum().item() < x.shape[0]:
+        raise ValueError("too many negative values")
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        raises,
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (globals()["asserts"], raises_otherwise, counts)
+        ),
+    ],
+)
+def test_a_check_is_made_on_each_call(model):
+    compiled = poros.compile(model, (ROWS,), fallback=False)
+    assert_close(compiled(x := torch.rand(3, 3)), model(x))
+    with pytest.raises(poros.PorosError, match="an assertion failed"):
+        compiled(-x)
+
+
+def test_a_branch_that_may_not_raise_is_still_refused():
+    def model(x, strict=False):
+        if (x < 0).any():
+            if strict:
+                raise ValueError("negative values")
+            x = x.abs()
+        return x.sqrt()
+
+    with pytest.raises(poros.PorosError, match="cannot be captured"):
+        poros.compile(model, (torch.rand(3),))
+
+
+def test_a_check_of_a_python_float_is_refused_and_not_dropped():
+    def model(x):
+        if x.min().item() < 0:
+            raise ValueError("negative values")
+        return x * 2
+
+    with pytest.raises(poros.PorosError, match="cannot be captured"):
+        poros.compile(model, (torch.rand(3),))
