@@ -9,7 +9,7 @@ import contextlib
 import dis
 import functools
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -52,6 +52,13 @@ _STAND_INS = {
 def converts(code: CodeType) -> bool:
     """Whether the code calls one of the functions that have to give a plain number."""
     return any(each.argval != "isinstance" for each in _calls(code))
+
+
+def is_converting(frame: FrameType) -> bool:
+    """Whether the frame is in a call of one of those functions right now."""
+    line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    starts = (each.positions for each in _calls(frame.f_code))
+    return any(each and (each.lineno, each.col_offset) == (line, column) for each in starts)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from poros_py.capture.assertions import as_if_valid
-from poros_py.capture.conversions import converts
+from poros_py.capture.conversions import is_converting
 from poros_py.capture.fixed_sizes import FixedSize, fixed_size
 from poros_py.capture.frozen import Freezer, Frozen
 from poros_py.capture.packed import with_pytorchs_sequences
@@ -88,7 +88,7 @@ class Session:
         self.fixed: FixedSize | None = None
         self.stops_at_conversion = False
         self.is_fixed_by_conversion = False
-        """Whether `int`, `float` or `len` may have taken a dynamic size as a plain number."""
+        """Whether `int`, `float` or `len` took a dynamic size as a plain number."""
         self.constant_writes = ConstantWrites()
         self.reads: dict[Variable, str] = {}
         """The line at which each spied variable was used."""
@@ -233,7 +233,7 @@ class Session:
             self.fixed = fixed_size([*certain, *guards[-1:]], ranges)
             if self.fixed:
                 raise RuntimeError(f"the trace needs {self.fixed.guard}")
-        if self.stops_at_conversion and (frame := origin.users_frame()) and converts(frame.f_code):
+        if self.stops_at_conversion and (frame := origin.users_frame()) and is_converting(frame):
             self.is_fixed_by_conversion = True
             raise RuntimeError("the trace takes a dynamic size as a plain number")
 
