@@ -12,7 +12,7 @@ from poros_py.graph.variant import Variant
 from poros_py.lowering.affine import fold_affine
 from poros_py.lowering.bounding import bound_data_sizes
 from poros_py.lowering.legalizer import Legalizer
-from poros_py.lowering.numbers import keep_numbers_in_tensors
+from poros_py.lowering.numbers import count_without_picking, keep_numbers_in_tensors
 from poros_py.lowering.precision import apply_precision, mark_arithmetic, resolved
 from poros_py.lowering.rewrites import (
     AFTER_PRECISION,
@@ -81,6 +81,7 @@ def lowered_graph(
     graph, kept = copy_graph(variant.graph), dict(overrides.in_torch)
     blocks = list(_blocks(graph))
     for block in blocks:
+        count_without_picking(block, kept)
         keep_numbers_in_tensors(block, kept)
         bound_data_sizes(block, variant.ranges, kept, options.checks)
     contexts = dict.fromkeys(blocks, _Context(variant.ranges, options, overrides, kept))

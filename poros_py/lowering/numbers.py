@@ -59,6 +59,31 @@ def keep_numbers_in_tensors(graph: Graph, kept: Container[int]) -> None:
     remove_dead_nodes(graph)
 
 
+def count_without_picking(graph: Graph, kept: Container[int]) -> None:
+    """Sums a mask where the model only checks how many it picks, as `x[mask].numel() == n` does."""
+    for node in graph.find_nodes(op="call_function", target=aten.index.Tensor):
+        masks: Any = node.args[1]
+        if len(masks) != 1 or type_of(masks[0]).dtype != torch.bool or key_of(node) in kept:
+            continue
+        is_counted = all(
+            user.target is aten.sym_size.int and user.args[1] == 0 for user in node.users
+        )
+        if is_counted and node.users and _only_feeds_assertions(node):
+            with graph.inserting_before(node):
+                total = graph.call_function(aten.sum.default, (masks[0],))
+                count = graph.call_function(aten.item.default, (total,))
+            for made, type in ((total, TensorType(torch.int64, ())), (count, None)):
+                annotate(made, type=type, key=key_of(node), origin=origin_of(node))
+            for user in list(node.users):
+                user.replace_all_uses_with(count)
+                graph.erase_node(user)
+            graph.erase_node(node)
+
+
+def _only_feeds_assertions(node: Node) -> bool:
+    return all(_is_number(user) and _only_feeds_assertions(user) for user in node.users)
+
+
 def _is_number(node: Node) -> bool:
     return node.op == "call_function" and type_of(node) is None
 

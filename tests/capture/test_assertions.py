@@ -66,3 +66,17 @@ def test_a_check_of_a_python_float_is_refused_and_not_dropped():
 
     with pytest.raises(poros.PorosError, match="cannot be captured"):
         poros.compile(model, (torch.rand(3),))
+
+
+@pytest.mark.slow
+def test_a_check_of_how_many_a_mask_picks_needs_no_fallback():
+    def model(x, features):
+        mask = (x[:, :1] > 0).expand_as(x)
+        torch._check(x[mask].numel() == features.numel())
+        return x.masked_scatter(mask, features)
+
+    x, features = torch.tensor([[1.0, 2], [-1, 3], [4, 5]]), torch.randn(2, 2)
+    compiled = poros.compile(model, (x, features), fallback=False)
+    assert_close(compiled(x.roll(1, 0), features), model(x.roll(1, 0), features))
+    with pytest.raises(poros.PorosError, match="an assertion failed"):
+        compiled(x.abs(), features)
