@@ -10,7 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import is_parametrized
 
-_STACKS = ("blocks", "layers", "blocks_token_only", "serial_blocks")
+_STACKS = ("blocks", "layers", "blocks_token_only", "parallel_blocks")
+_STACKS += tuple(f"serial_blocks{stage}" for stage in ("", 1, 2, 3, 4))
 _CODEBOOKS = ("embed", "embed_sum")
 _WIDE, _NARROW = 2000, 128
 

@@ -1,6 +1,7 @@
 """The inside of one trace: sets the model's variables, calls it, and notes what changed."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
@@ -15,6 +16,7 @@ from poros_py.capture.frozen import Freezer, Frozen
 from poros_py.capture.packed import with_pytorchs_sequences
 from poros_py.capture.reachable import Reachable
 from poros_py.capture.recurrent import SymbolicLengths
+from poros_py.capture.size_buffers import KnownSizes
 from poros_py.capture.size_keys import hashing_sizes, holds_a_size, refuse_other_lookups
 from poros_py.capture.spies import GeneratorSpy, Spy
 from poros_py.capture.state import Snapshot
@@ -89,6 +91,8 @@ class Session:
         self.stops_at_conversion = False
         self.is_fixed_by_conversion = False
         """Whether `int`, `float` or `len` took a dynamic size as a plain number."""
+        self.size_buffers: Mapping[str, int] = {}
+        """The buffers whose values the trace is to know, by their names."""
         self.constant_writes = ConstantWrites()
         self.reads: dict[Variable, str] = {}
         """The line at which each spied variable was used."""
@@ -120,6 +124,8 @@ class Session:
         on_data_dependent_error(lambda error: watcher.errors.append(error))
         args, kwargs = self._signature.arguments(inputs, self._reorder)
         arguments = Arguments(self._signature.named(args, kwargs))
+        seeds = [(model.get_buffer(name), value) for name, value in self.size_buffers.items()]
+        known = KnownSizes(seeds) if seeds else contextlib.nullcontext()
         with for_real():
             before = Snapshot(self._variables.reachable.holders)
         try:
@@ -128,7 +134,7 @@ class Session:
                 for variable, value in self.phase.items():
                     variable.set(self._variables.freezer.thaw(value, remaining))
             hidden = self._place_spies()
-            with SymbolicLengths(), Traceable(), watcher:
+            with SymbolicLengths(), Traceable(), watcher, known:
                 result = model(*args, **kwargs)
             watcher.refuse_caught_errors(self._name)
             with for_real():

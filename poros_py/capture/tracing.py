@@ -24,6 +24,7 @@ from poros_py.capture.quantized import settled_quantizers
 from poros_py.capture.recurrent import retraced
 from poros_py.capture.retracing import functionalized
 from poros_py.capture.session import Phase, Reorder, Session, Variables, keys_of
+from poros_py.capture.size_buffers import size_buffers
 from poros_py.capture.state import put_back
 from poros_py.capture.torch_private import export_repairs, is_vmap_call, untrack_inputs
 from poros_py.capture.trace import Trace
@@ -72,6 +73,7 @@ class Tracer:
         self._may_convert_by_choice = True
         """Symbolic conversions spare a graph for each size. They are given up if a trace fails."""
         self._converts_by_choice = False
+        self._size_buffers = size_buffers(source.traceable)
         self.stops_at_fixed_size = True
         """Whether a trace raises `FixedSize` where it finds one."""
         self.revision = 0
@@ -111,6 +113,7 @@ class Tracer:
         for _ in range(_MAX_ATTEMPTS):
             session = Session(name, self._signature, variables, sizes, phase, spied, reorder)
             session.stops_at_fixed_size = self.stops_at_fixed_size
+            session.size_buffers = {key: int(x) for key, x in self._size_buffers.items()}
             session.stops_at_conversion = (
                 self._may_convert_by_choice and not self._converts_symbolically
             )
@@ -139,9 +142,20 @@ class Tracer:
                 continue  # The model caught the error that was to end the trace.
             if session.fixed:
                 raise session.fixed
-            if trace is not None:
+            if trace is not None and not self._drops_changed_buffers(trace):
                 return trace
         raise PorosError(f"{name} writes to a new constant in each trace; write to a clone of it")
+
+    def _drops_changed_buffers(self, trace: Trace) -> bool:
+        """Whether to try again, as a buffer that was taken for a setting is state."""
+        values = self._variables.snapshot.values
+        rebound = (values.get(each.holder, {}).get(each.key) for each in trace.after)
+        changed = set(map(id, (*trace.variant.written, *rebound)))
+        before = self._size_buffers
+        self._size_buffers = {name: x for name, x in before.items() if id(x) not in changed}
+        if len(before) > len(self._size_buffers) and self._sizes:
+            raise PorosError(f"{self._source.name} changes a buffer at some sizes only")
+        return len(before) > len(self._size_buffers)
 
     def _changes_its_choice(self, session: Session) -> bool:
         """Whether to try again, with symbolic conversions that no trace needs turned on or off."""
