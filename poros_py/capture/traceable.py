@@ -63,12 +63,16 @@ def _decomposed(op: Any) -> Callable[..., Any]:
 
 
 def _indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
-    """`x[key]`, with constant masks as positions.
+    """`x[key]`, with constant masks as positions, and numbers as the bounds of slices.
 
-    Export would take the count of a constant mask for a size that depends on data.
+    Export would take the count of a constant mask for a size that depends on data, and PyTorch
+    2.11 cannot trace a tensor as a bound.
     """
 
     def positions(part: Any) -> Sequence[Any]:
+        bounds = (part.start, part.stop, part.step) if isinstance(part, slice) else ()
+        if any(map(torch.is_tensor, bounds)):
+            return [slice(*(each.item() if torch.is_tensor(each) else each for each in bounds))]
         if type(part) is not torch.Tensor or part.dtype != torch.bool or not part.ndim:
             return [part]
         with for_real():

@@ -112,12 +112,19 @@ class Importer:
         return self._call(graph, node, node.target, args, kwargs, None)
 
     def _rests_on_data(self, node: Node) -> bool:
-        example = node.meta.get("val")
-        if isinstance(example, SYMBOLIC_TYPES):
-            return not expression_as_made(example).free_symbols <= self._rename.keys() or any(
-                map(self._rests_on_data, node.all_input_nodes)
-            )
-        return isinstance(example, int) and any(map(self._rests_on_data, node.all_input_nodes))
+        """Asks what the number is read from too: PyTorch 2.11 keeps only the value asserted."""
+        example, operands = node.meta.get("val"), node.all_input_nodes
+        if not isinstance(example, _NUMBERS):
+            return False
+        numbers = [example]
+        if node.target is aten.sym_size.int:
+            numbers.append(operands[0].meta["val"].shape[node.args[1]])
+        made = [expression_as_made(x) for x in numbers if isinstance(x, SYMBOLIC_TYPES)]
+        return (
+            node.target in NUMBER_READS
+            or any(not each.free_symbols <= self._rename.keys() for each in made)
+            or any(map(self._rests_on_data, operands))
+        )
 
     def _attribute(self, value: Any, graph: Graph) -> Node:
         if isinstance(value, torch.Tensor):

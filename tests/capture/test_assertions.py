@@ -80,3 +80,21 @@ def test_a_check_of_how_many_a_mask_picks_needs_no_fallback():
     assert_close(compiled(x.roll(1, 0), features), model(x.roll(1, 0), features))
     with pytest.raises(poros.PorosError, match="an assertion failed"):
         compiled(x.abs(), features)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [torch.zeros(4, 3), ROWS], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    "count",
+    [lambda x: (x[:, 0] >= 0).sum().item(), lambda x: x[x[:, 0] >= 0].shape[0]],
+    ids=["item", "size"],
+)
+def test_a_check_that_fixes_a_number_is_still_made(rows, count):
+    def model(x):
+        torch._check(count(x) == x.shape[0])
+        return x * 2
+
+    compiled = poros.compile(model, (rows,))
+    assert_close(compiled(x := torch.rand(4, 3)), x * 2)
+    with pytest.raises(poros.PorosError, match="an assertion failed"):
+        compiled(-x)
