@@ -1,5 +1,6 @@
 """A seeded choice of each entry's float32 samples."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,9 @@ from poros_py.testing.opinfo.running import Verdict, run_entry
 
 # Which of equal values `mode` points to is open, which the runner allows for by the entry's name.
 CONVERTING = [name for name in entry_names() if name not in EXPECTED and name != "mode"]
-GROUPS = [CONVERTING[start : start + 10] for start in range(0, len(CONVERTING), 10)]
+# The last takes the remainder: alone, an entry such as `zeros_like` is a constant, with no engine.
+_STARTS = [*range(0, len(CONVERTING) - 9, 10), len(CONVERTING)]
+GROUPS = [CONVERTING[start:end] for start, end in itertools.pairwise(_STARTS)]
 
 
 @pytest.fixture(autouse=True)
