@@ -157,7 +157,9 @@ def quantize_tokens(
     x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int, dtype: torch.dtype
 ) -> Tensor:
     x = x.to(x.dtype, copy=True)
-    return (x * scale.reciprocal() + zero).round().clamp(low, high).to(dtype)
+    steps = x * scale.reciprocal()
+    # This clamp changes no result. It keeps the GPU from rounding the product and the sum as one.
+    return (steps.clamp(min=torch.finfo(steps.dtype).min) + zero).round().clamp(low, high).to(dtype)
 
 
 @_decomposed("dequantize_per_token")

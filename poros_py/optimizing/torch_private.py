@@ -1,5 +1,7 @@
 """The private PyTorch names that only this package uses."""
 
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,28 @@ def make_copy_on_write(tensor: torch.Tensor) -> None:
     The clone is dropped, so no memory is ever copied. Raises for memory that is not PyTorch's own.
     """
     torch._lazy_clone(tensor)
+
+
+@functools.cache
+def mark_multi_tensor_writes() -> object:
+    """Makes the `_foreach` ops and fused optimizers end the copy-on-write state, from now on.
+
+    Their CUDA kernels write through pointers that they ask for as read-only.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def marking(op: Any, keys: Any, written: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        for each in written:
+            if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided:
+                each.data_ptr()
+        return op.redispatch(keys & later, written, *args, **kwargs)
+
+    for name in torch._C._dispatch_get_all_op_names():
+        if found := re.fullmatch(r"aten::(_(?:foreach|fused)_\w+_)(?:\.(\w+))?", name):
+            op = getattr(getattr(torch.ops.aten, found[1]), found[2] or "default")
+            library.impl(op, functools.partial(marking, op), "BackendSelect", with_keyset=True)
+    return library
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:

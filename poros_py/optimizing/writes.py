@@ -16,6 +16,7 @@ from poros_py.optimizing.torch_private import (
     address_of,
     is_copy_on_write,
     make_copy_on_write,
+    mark_multi_tensor_writes,
     tensors_on,
     without_overrides,
     write_counts,
@@ -68,6 +69,8 @@ def _wraps(tensor: torch.Tensor) -> bool:
 
 def _marked(tensor: torch.Tensor) -> list[int]:
     """Marks the tensor's storage, unless others can write to it unseen. Gives its epoch."""
+    if not tensor.is_cpu:
+        mark_multi_tensor_writes()
     epoch = _EPOCHS.setdefault(storage := tensor.untyped_storage(), [-1])
     if not is_copy_on_write(tensor):
         epoch[0] = next(_NUMBERS)

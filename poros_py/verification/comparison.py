@@ -45,7 +45,9 @@ def errors(actual: Any, expected: Any) -> tuple[float, float]:
     worst = (0.0, 0.0)
     for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
         wanted = _as_torch(wanted)
-        if isinstance(wanted, torch.Tensor) and wanted.is_floating_point() and wanted.numel():
+        if not isinstance(wanted, torch.Tensor) or not wanted.numel():
+            continue
+        if wanted.is_floating_point() or wanted.is_complex():
             gap, size = _gaps(_wide(got), _wide(wanted))
             measured = _ratio(gap.max(), size.max()), _ratio(gap.norm(), size.norm())
             worst = max(worst[0], measured[0]), max(worst[1], measured[1])

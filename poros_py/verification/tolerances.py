@@ -42,7 +42,8 @@ def own_precision(nodes: Sequence[Node]) -> str:
     """The coarsest that the source itself computes in."""
     if _quantizes_activations(nodes):
         return "bf16"  # It has 8 bits too: a value that rounds the other way changes all after it.
-    has_floats = any(x.dtype.is_floating_point for node in nodes for x in tensor_types(node))
+    dtypes = {x.dtype for node in nodes for x in tensor_types(node)}
+    has_floats = any(each.is_floating_point or each.is_complex for each in dtypes)
     return _own_half(nodes) or ("fp32" if has_floats else "exact")
 
 

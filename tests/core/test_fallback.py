@@ -103,7 +103,7 @@ def test_a_failure_to_build_is_narrowed_down_to_the_op(built):
 
 @pytest.mark.poros_gpu
 def test_a_failure_to_create_a_context_falls_back(monkeypatch):
-    monkeypatch.setattr(ContextFactory, "create", lambda _: None)
+    monkeypatch.setattr(ContextFactory, "create", lambda *_, **__: None)
     compiled = poros.compile(torch.tanh, (torch.randn(3),))
     assert "fails to create its context" in compiled.report.fallbacks[0].reason
 

@@ -323,7 +323,7 @@ def test_changing_a_contexts_shape_again_and_again(monkeypatch):
     monkeypatch.setattr(gpu, "MAX_CHANGES_OF_SHAPE", math.inf)
     model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.SiLU(), nn.Conv2d(8, 8, 3))
     compiled = poros.compile(model, (dynamic(2, 8, 12, 12),), cuda_graphs=False)
-    inputs, held = [torch.randn(n, 8, 12, 12, device="cuda") for n in (1, 2)], []
+    inputs, held = [torch.randn(n, 8, 13, 13, device="cuda") for n in (1, 2)], []  # Not pinned.
     for calls in (100, 10_000):
         for x in inputs * calls:
             compiled(x)

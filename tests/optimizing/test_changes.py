@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import poros_py as poros
 from poros_py.optimizing import digests, parking
+from poros_py.optimizing.torch_private import mark_multi_tensor_writes
 from poros_py.optimizing.writes import WriteWatch
 from tests.optimizing.toys import CHANGES, CLOSE, parts, saved
 
@@ -38,6 +39,7 @@ WRITES = {
     "other strides": lambda weight: setattr(weight, "data", weight.as_strided((8, 4), (1, 8))),
     "storage": lambda weight: weight.untyped_storage().fill_(0),
     "a fused optimizer": fused_step,
+    "a moving average": lambda weight: torch._foreach_mul_([weight.data], 0.5),
 }
 
 
@@ -75,6 +77,18 @@ def test_a_write_through_what_was_lent_before_the_last_call_is_seen(pair, lend):
             each *= factor
         assert_close(fast(x), model(x), **CLOSE)
         assert parts(fast)["body"] == calls
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}])
+def test_watching_multi_tensor_ops_leaves_their_results_alone(options, device):
+    def trained(**options):
+        weight = nn.Parameter(torch.ones(3, device=device))
+        weight.grad = torch.arange(3.0, device=device)
+        torch.optim.AdamW([weight], lr=0.1, **options).step()
+        return weight
+
+    mark_multi_tensor_writes()
+    assert_close(trained(**options), trained(foreach=False))
 
 
 def test_each_watch_of_a_tied_weight_sees_a_write():

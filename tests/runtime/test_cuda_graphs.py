@@ -69,10 +69,10 @@ def test_every_frequent_shape_is_kept_while_there_is_room(model, dynamic):
 def test_past_the_budget_a_frequent_shape_takes_the_place_of_a_rare_one(
     model, dynamic, monkeypatch
 ):
-    monkeypatch.setenv("POROS_GRAPH_MB", "9")
-    monkeypatch.setattr(
-        execution_pool, "BYTES_PER_LAYER", 1_100_000 // dynamic.report.engines[0].layers
-    )
+    # Room for eight graphs, beside the megabytes of scratch memory that they share.
+    monkeypatch.setenv("POROS_GRAPH_MB", "8900")
+    layers = dynamic.report.engines[0].layers
+    monkeypatch.setattr(execution_pool, "BYTES_PER_LAYER", 10**9 // layers)
     compiled = copy.deepcopy(dynamic)
     inputs = [rows(count) for _ in range(5) for count in range(12, 0, -1)] + [rows(64)] * 20
     inputs += [rows(count) for count in range(1, 13)]

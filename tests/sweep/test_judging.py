@@ -57,7 +57,8 @@ def test_a_fallback_names_its_op(opaque):
     assert "opaque" in outcome.reasons[0]
 
 
-def test_a_model_that_compile_refuses_goes_through_optimize():
+def test_a_model_that_compile_refuses_goes_through_optimize(monkeypatch):
+    monkeypatch.setattr("poros_py.optimizing.checking.TIMED_ON", ())  # PyTorch wins at a toy.
     outcome = judged(Then(lambda x: torch.from_numpy(x.cpu().numpy() + 1)))
     assert (outcome.verdict, outcome.share) == (Verdict.OPTIMIZES, 1.0)
     assert "cannot be captured" in outcome.refusal
