@@ -130,7 +130,7 @@ def _scan(
     """The first part of the state after each step along axis 1, and the whole of the last state."""
     length = inputs.shape[1]
     trips = net.tensor(length).to(torch.int32).raw
-    loop = net.raw.add_loop()
+    loop, net.has_loop = net.raw.add_loop(), True
     loop.add_trip_limit(trips, trt.TripLimit.COUNT)
 
     def like(layer: Any, model: Tensor, shape: Sequence[Any] | None = None) -> Tensor:

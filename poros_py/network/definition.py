@@ -54,6 +54,7 @@ class Definition:
         self.exact_float32 = exact_float32
         self.accumulates_fp32 = False
         """Whether the op being converted is to accumulate its fp16 matmuls in float32."""
+        self.has_loop = False
         self.inputs: list[Tensor] = []
         self.weights: dict[int, torch.Tensor] = {}
         """Each constant by its layer's index. TensorRT holds only pointers to them."""

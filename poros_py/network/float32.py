@@ -87,7 +87,8 @@ def _accumulated_in_float32(product: Product, a: Tensor, b: Tensor) -> Tensor:
     merged first, into a TF32 kernel that reads twice the bytes.
     """
     wide = (x.net.add("cast", x, trt.float32, shape=x.shape, dtype=torch.float32) for x in (a, b))
-    return product(*wide).to(torch.float16)
+    result = product(*wide).to(torch.float16)
+    return result.materialized() if a.net.has_loop else result  # CAST_MATMUL_AFTER_LOOP
 
 
 def _needs_split(x: Tensor) -> bool:

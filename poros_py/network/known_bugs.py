@@ -30,6 +30,10 @@ FUSED_SUM_OF_MATMULS = Bug(
 )
 SHARED_MATMUL_OPERAND = Bug("Matmuls that share an operand are merged, wrongly at some sizes")
 EPILOGUE_READS_WRONGLY = Bug("A convolution's fused epilogue reads its second tensor wrongly")
+READS_UNWRITTEN_MEMORY = Bug(
+    "At a few shapes of a range, an engine reads scratch memory that it has not written"
+)
+CAST_MATMUL_AFTER_LOOP = Bug("After a loop, an fp16 matmul between casts can be wrong")
 FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")
 AVERAGE_MISCOUNTS_PADDING = Bug("Average pools that differ only in counting padding are merged")
 MAXIMUM_LOSES_NAN = Bug("MAX and MIN keep the first operand's NaN alone, or in fp16 the second's")

@@ -115,12 +115,21 @@ class Context:
         return None
 
     def run(
-        self, inputs: Sequence[torch.Tensor], device: torch.device, stream: int
+        self,
+        inputs: Sequence[torch.Tensor],
+        device: torch.device,
+        stream: int,
+        fill: int | None = None,
     ) -> list[torch.Tensor]:
-        """Enqueues a call on memory from PyTorch's allocator, which the stream's engines share."""
+        """Enqueues a call on memory from PyTorch's allocator, which the stream's engines share.
+
+        `fill` is the byte that the scratch memory is to hold at first.
+        """
         inputs = [_dense(tensor, device) for tensor in inputs]
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.outputs]
         scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=device)
+        if fill is not None:
+            scratch.fill_(fill)
         self.enqueue((*inputs, *outputs), scratch, stream)
         return outputs
 

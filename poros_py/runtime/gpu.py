@@ -22,6 +22,7 @@ from poros_py.runtime.execution_pool import (
 )
 from poros_py.runtime.heap import return_free_pages
 from poros_py.runtime.runtime_cache_pool import LoadedKernels, spare_after, take_spare
+from poros_py.runtime.unwritten_memory import checked_run
 
 MAX_CHANGES_OF_SHAPE = 1000
 """TensorRT-RTX keeps kilobytes of host memory for each one, until the context is deleted.
@@ -29,6 +30,7 @@ MAX_CHANGES_OF_SHAPE = 1000
 That is CONTEXT_GROWS_WITH_SHAPES.
 """
 _MAX_COUNTED = 1024
+_MAX_CHECKED = 8192
 
 log = logging.getLogger("poros_py")
 
@@ -50,6 +52,8 @@ class GpuEngine:
         self._fixed: dict[Shapes, Context] = {}
         """Contexts whose shapes never change: pinned, warm, or lent to a larger CUDA graph."""
         self._calls: Counter[Shapes] = Counter()
+        self._checked: set[Shapes] = set()
+        """Those of the other shapes that have passed `checked_run`."""
         self._general: Context | None = None
         self.new_kernels = b""
         """All of its kernels, if loading had to compile any."""
@@ -117,13 +121,30 @@ class GpuEngine:
                 return self._lent(shapes, stream).run(inputs, pool.device, stream)
             pool.begin(stream)
             try:
-                if self.records and self._spec.is_dynamic:
+                if self._spec.is_dynamic:
+                    if not any(shapes in x for x in (self._replays, self._fixed, self._checked)):
+                        return self._first_call(shapes, inputs, stream)
                     self._count(shapes, stream)
                 if replay := self._replays.get(shapes):
                     return replay(inputs, stream)
                 return self._context(shapes).run(inputs, pool.device, stream)
             finally:
                 pool.end(stream)
+
+    def _first_call(
+        self, shapes: Shapes, inputs: Sequence[torch.Tensor], stream: int
+    ) -> list[torch.Tensor]:
+        context = self._context(shapes)
+        try:
+            outputs = checked_run(context, inputs, self._pool.device, stream)
+        except PorosError:
+            context.shapes = None  # So that no capture is lent it.
+            raise
+        if len(self._checked) >= _MAX_CHECKED:
+            self._checked.clear()
+        self._checked.add(shapes)
+        self._count(shapes, stream)
+        return outputs
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[int]:
@@ -174,7 +195,7 @@ class GpuEngine:
         if len(calls) > _MAX_COUNTED:
             calls.clear()
         calls[shapes] += 1
-        if shapes not in self._replays and not calls[shapes] % CALLS_BEFORE_REPLAY:
+        if self.records and shapes not in self._replays and not calls[shapes] % CALLS_BEFORE_REPLAY:
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._record(shapes, stream)
 

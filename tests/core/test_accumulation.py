@@ -28,7 +28,8 @@ def error_of(compiled, model, *inputs):
 
 
 def long_sum():
-    return nn.Linear(4096, 256, bias=False), torch.randn(256, 4096)
+    """In fp16 throughout: next to casts from and to float32, TensorRT adds in float32 unasked."""
+    return nn.Linear(4096, 256, bias=False).half(), torch.randn(256, 4096).half()
 
 
 def test_the_option_brings_a_long_sum_to_the_error_of_its_operands(fp16_sums):

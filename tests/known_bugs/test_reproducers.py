@@ -30,9 +30,10 @@ from poros_py.network import network as typed_layers
 from poros_py.network.reading import record_of
 from poros_py.program import EngineSpec, Plan
 from poros_py.runtime import gpu
-from poros_py.runtime.context import UnloadablePlan
+from poros_py.runtime.context import Context, UnloadablePlan
 from poros_py.runtime.execution_pool import ExecutionPool
 from poros_py.testing import assert_matches, check
+from tests.known_bugs.decoder import RANGES, Decoder, prompts
 
 PLAIN, VECTOR = trt.MatrixOperation.NONE, trt.MatrixOperation.VECTOR
 WITH_NAN = torch.tensor([[[[1.0, math.nan], [3.0, 2.0]]]])
@@ -134,6 +135,29 @@ def test_a_convolution_added_to_its_own_input(monkeypatch):
     compiled = poros.compile(block, (shapes,), precision="fp16", verify=False)
     x = torch.randn(1, 96, 12, 4)
     assert_matches(compiled(x), block(x).detach(), max_error=3e-2)
+
+
+@reproduces("READS_UNWRITTEN_MEMORY")
+def test_a_small_decoder_at_each_shape(monkeypatch):
+    monkeypatch.setattr(gpu, "checked_run", Context.run)
+    model = Decoder()
+    compiled = poros.compile(model, RANGES, verify=False)
+    for inputs in prompts():
+        assert_matches(compiled(*inputs), model(*inputs), max_error=1e-3)
+
+
+@reproduces("CAST_MATMUL_AFTER_LOOP")
+def test_matmuls_of_a_recurrent_layers_result(monkeypatch):
+    monkeypatch.setattr(Tensor, "materialized", lambda x: x)
+    lstm, w = nn.LSTM(16, 16).requires_grad_(False), torch.randn(16, 16)
+
+    def model(x):
+        y = lstm(x)[0]
+        return y @ w[0], torch.einsum("abc,abd->acd", y, x), torch.addmm(w[0], y[0], w)
+
+    rows, x = Input(min=(1, 1, 16), max=(5, 3, 16)), torch.randn(2, 2, 16)
+    compiled = poros.compile(model, (rows,), precision="fp16", accumulate_fp32=True, verify=False)
+    assert_matches(compiled(x), model(x), max_error=3e-2)
 
 
 @reproduces("FP16_CONV3D_LOSES_A_DIGIT")
