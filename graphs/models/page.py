@@ -16,6 +16,7 @@ _MEANINGS = {
     Verdict.NO_ENGINE: "Right, but no engine ran",
     Verdict.REFUSED: "A `PorosError` from both",
     Verdict.TIMES_OUT: "It passed the limit of CPU time, which counts the builder's too",
+    Verdict.OUT_OF_MEMORY: "It passed its part of the machine's memory, with the builder's",
     Verdict.WRONG: "A result differs from eager's",
     Verdict.RAISES: "Any other exception",
     Verdict.CRASHES: "Its process died",

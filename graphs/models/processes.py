@@ -20,6 +20,8 @@ from poros_py.errors import first_line
 
 WALL_PER_CPU_SECOND = 40
 """Ends a process that hangs without computing. A busy machine should not."""
+MEMORY_SHARE = 0.7
+"""Of the machine's memory, what the processes may hold together. Each gets an equal part."""
 
 Judge = Callable[[str], Iterable[Stage | Outcome]]
 
@@ -29,10 +31,11 @@ def outcomes(
 ) -> Iterator[Outcome]:
     """Each model's outcome, as they end. A slot runs one process at a time, on the GPU it names."""
     waiting, free, running = list(models), list(slots), list[_Process]()
+    memory = MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * resource.getpagesize() / len(slots)
     try:
         while waiting or running:
             while waiting and free:
-                running.append(_Process(judge, waiting.pop(0), free.pop(0), seconds))
+                running.append(_Process(judge, waiting.pop(0), free.pop(0), seconds, memory))
             wait([each.pipe for each in running], timeout=0.5)
             for each in list(running):
                 if outcome := each.outcome():
@@ -47,9 +50,11 @@ def outcomes(
 class _Process:
     """One model's process, and what it has told so far. Each stage may take `seconds`."""
 
-    def __init__(self, judge: Judge, model: str, gpu: str | None, seconds: int) -> None:
+    def __init__(
+        self, judge: Judge, model: str, gpu: str | None, seconds: int, memory: float
+    ) -> None:
         context = multiprocessing.get_context("fork")
-        self.gpu, self._seconds = gpu, seconds
+        self.gpu, self._seconds, self._memory = gpu, seconds, memory
         self._stage, self._latest = Stage.CONSTRUCT, Outcome(model, Verdict.CRASHES)
         self._used, self._began = 0.0, (time.monotonic(), 0.0)
         self.pipe, theirs = context.Pipe(duplex=False)
@@ -59,8 +64,9 @@ class _Process:
 
     def outcome(self) -> Outcome | None:
         """None while the process runs."""
-        self._used = max(self._used, _cpu_seconds(self._process.pid))
-        if outcome := self._told() or self._overdue():
+        seconds, resident = _usage(self._process.pid)
+        self._used = max(self._used, seconds)
+        if outcome := self._told() or self._past_a_limit(resident):
             self.end()
             outcome.seconds = round(self._used, 1)
         return outcome
@@ -89,8 +95,11 @@ class _Process:
             return self._cut_short(Verdict.CRASHES, f"its process ended with {cause}")
         return None
 
-    def _overdue(self) -> Outcome | None:
-        if self._used - self._began[1] > self._seconds:
+    def _past_a_limit(self, resident: int) -> Outcome | None:
+        verdict = Verdict.TIMES_OUT
+        if resident > self._memory:
+            verdict, reason = Verdict.OUT_OF_MEMORY, f"over {self._memory / 2**30:.1f} GiB"
+        elif self._used - self._began[1] > self._seconds:
             reason = f"over {self._seconds} s of CPU time"
         elif time.monotonic() - self._began[0] > (allowed := WALL_PER_CPU_SECOND * self._seconds):
             reason = f"no end in {allowed} s"
@@ -98,7 +107,7 @@ class _Process:
             return None
         os.kill(self._process.pid, signal.SIGABRT)  # It prints where it was.
         self._process.join(timeout=5)
-        return self._cut_short(Verdict.TIMES_OUT, reason)
+        return self._cut_short(verdict, reason)
 
     def _cut_short(self, verdict: Verdict, reason: str) -> Outcome:
         if self._stage is Stage.CONSTRUCT:
@@ -107,15 +116,17 @@ class _Process:
         return dataclasses.replace(self._latest, verdict=verdict, reasons=reasons)
 
 
-def _cpu_seconds(pid: int) -> float:
-    """Of a process and all under it, such as the builder's workers, whether they run or ended."""
+def _usage(pid: int) -> tuple[float, int]:
+    """The CPU seconds and resident bytes of a process and all under it, such as the builder's."""
     try:
-        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+        stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         listed = [each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children")]
     except OSError:
-        return 0.0
-    children = map(int, " ".join(listed).split())
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(_cpu_seconds, children))
+        return 0.0, 0
+    seconds = sum(map(int, stat[11:15])) / os.sysconf("SC_CLK_TCK")  # With children that ended.
+    children = [_usage(int(child)) for child in " ".join(listed).split()]
+    times, sizes = zip((seconds, int(stat[21]) * resource.getpagesize()), *children, strict=True)
+    return sum(times), sum(sizes)
 
 
 def _child(judge: Judge, model: str, gpu: str | None, pipe: Connection) -> None:

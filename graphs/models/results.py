@@ -20,6 +20,7 @@ class Verdict(enum.StrEnum):
     NO_ENGINE = "no engine"
     REFUSED = "refused"
     TIMES_OUT = "times out"
+    OUT_OF_MEMORY = "out of memory"
     WRONG = "wrong"
     RAISES = "raises"
     CRASHES = "crashes"

@@ -61,6 +61,12 @@ def test_a_process_that_hangs_without_computing_is_ended(monkeypatch):
     assert outcome.reasons[0].endswith("no end in 2 s")
 
 
+def test_a_process_that_outgrows_its_memory_is_ended(monkeypatch):
+    monkeypatch.setattr(processes, "MEMORY_SHARE", 0)
+    (outcome,) = processes.outcomes(["sleeps"], stand_in, [None], seconds=1)
+    assert outcome.reasons[0].endswith("over 0.0 GiB")
+
+
 @pytest.fixture
 def sweep(monkeypatch, tmp_path):
     """Runs the command, and gives its exit status and all results."""
