@@ -13,6 +13,7 @@ import torch
 
 from poros_py.converters.convolution import Window, biased, conv, convolved, each_axis, reach
 from poros_py.network import Network, Size, Tensor, Unsupported, converter
+from poros_py.network.size import SizeLike
 
 aten = torch.ops.aten
 
@@ -56,7 +57,7 @@ def conv_transpose(
         if (axis := len(chosen)) < rank:
             parts = [block(*chosen, each) for each in phases[axis]]
             return net.concat(parts, len(outer) + 1 + axis)
-        shape = [*outer, channels, *(len(each.taps) for each in chosen), *sizes]
+        shape: list[SizeLike] = [*outer, channels, *(len(each.taps) for each in chosen), *sizes]
         if not all(each.delays for each in chosen):
             return net.full(shape, 0, x.dtype)
         windows = [

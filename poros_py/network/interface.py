@@ -28,6 +28,7 @@ class Layers(Protocol[T]):
     ranges: dict[sympy.Symbol, Range]
     exact_float32: bool
     accumulates_fp32: bool
+    has_loop: bool
     results: list[T | None]
 
     @property
