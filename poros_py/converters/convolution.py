@@ -11,6 +11,9 @@ from poros_py.network.size import SizeLike
 
 aten = torch.ops.aten
 
+_WIDE_CONV3D = 16
+"""The channels from which an fp16 3-D convolution costs too much to run in TF32 unasked."""
+
 
 class Window(NamedTuple):
     """How the kernel moves along one axis."""
@@ -76,7 +79,8 @@ def convolved(
             post_padding=after,
         )
 
-    if len(windows) == 3 and x.dtype == torch.float16 and x.net.accumulates_fp32:
+    is_narrow = max(channels, int(weight.shape[1]) * groups) < _WIDE_CONV3D
+    if len(windows) == 3 and x.dtype == torch.float16 and (is_narrow or x.net.accumulates_fp32):
         # TF32 holds each operand exactly, and avoids FP16_CONV3D_LOSES_A_DIGIT in twice the time.
         return product(x.widened(), weight.widened()).reshape(shape)
     return exact_convolution(product, x, weight, groups).reshape(shape)
