@@ -55,6 +55,8 @@ class Definition:
         self.accumulates_fp32 = False
         """Whether the op being converted is to accumulate its fp16 matmuls in float32."""
         self.has_loop = False
+        self.split_operands: dict[tuple[str | int, ...], Tensor] = {}
+        """What the last float32 matmul of each operand read."""
         self.inputs: list[Tensor] = []
         self.weights: dict[int, torch.Tensor] = {}
         """Each constant by its layer's index. TensorRT holds only pointers to them."""

@@ -109,8 +109,7 @@ class _Operand:
         self._net, self._axis = x.net, x.axis(axis)
         self._whole: WeightParts | Tensor
         if (value := x.value) is None:
-            found = parts(x)
-            self._whole = x.net.concat([found[name] for name in names], axis)
+            self._whole = _joined(x, names, axis, parts)
         else:
             step = value.new_ones(()) if "high" in names else step_by_output(value)
             length = len(names) * value.shape[axis]
@@ -121,6 +120,22 @@ class _Operand:
         if isinstance(whole := self._whole, Tensor):
             return whole.slice(self._axis, *span) if span else whole
         return self._net.weight(whole._replace(start=span[0], length=span[1]) if span else whole)
+
+
+def _joined(
+    x: Tensor, names: Sequence[str], axis: int, parts: Callable[[Tensor], dict[str, Tensor]]
+) -> Tensor:
+    """The parts as one tensor, and a copy of it for each later matmul of the same operand.
+
+    TensorRT would merge those matmuls, which leads to READS_UNWRITTEN_MEMORY.
+    """
+    key, joined = (x.raw.name, *names, axis), x.net.split_operands
+    if key in joined:
+        joined[key] = joined[key].materialized()
+    else:
+        found = parts(x)
+        joined[key] = x.net.concat([found[name] for name in names], axis)
+    return joined[key]
 
 
 def _unfused(product: Product) -> Product:

@@ -29,6 +29,7 @@ class Layers(Protocol[T]):
     exact_float32: bool
     accumulates_fp32: bool
     has_loop: bool
+    split_operands: dict[tuple[str | int, ...], T]
     results: list[T | None]
 
     @property

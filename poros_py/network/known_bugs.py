@@ -31,7 +31,7 @@ FUSED_SUM_OF_MATMULS = Bug(
 SHARED_MATMUL_OPERAND = Bug("Matmuls that share an operand are merged, wrongly at some sizes")
 EPILOGUE_READS_WRONGLY = Bug("A convolution's fused epilogue reads its second tensor wrongly")
 READS_UNWRITTEN_MEMORY = Bug(
-    "At a few shapes of a range, an engine reads scratch memory that it has not written"
+    "At a few shapes, an engine with merged matmuls reads scratch memory that it has not written"
 )
 CAST_MATMUL_AFTER_LOOP = Bug("After a loop, an fp16 matmul between casts can be wrong")
 FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")

@@ -7,6 +7,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from poros_py import Input
+from poros_py.network import float32
+
+
+def let_matmuls_merge(monkeypatch):
+    """Leaves out the workaround, so that the matmuls of one operand read one tensor."""
+    joined = float32._joined
+
+    def anew(x, *rest):
+        x.net.split_operands.clear()
+        return joined(x, *rest)
+
+    monkeypatch.setattr(float32, "_joined", anew)
 
 
 def prompt(batch, length):

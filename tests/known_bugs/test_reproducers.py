@@ -33,7 +33,7 @@ from poros_py.runtime import gpu
 from poros_py.runtime.context import Context, UnloadablePlan
 from poros_py.runtime.execution_pool import ExecutionPool
 from poros_py.testing import assert_matches, check
-from tests.known_bugs.decoder import RANGES, Decoder, prompts
+from tests.known_bugs.decoder import RANGES, Decoder, let_matmuls_merge, prompts
 
 PLAIN, VECTOR = trt.MatrixOperation.NONE, trt.MatrixOperation.VECTOR
 WITH_NAN = torch.tensor([[[[1.0, math.nan], [3.0, 2.0]]]])
@@ -139,6 +139,7 @@ def test_a_convolution_added_to_its_own_input(monkeypatch):
 
 @reproduces("READS_UNWRITTEN_MEMORY")
 def test_a_small_decoder_at_each_shape(monkeypatch):
+    let_matmuls_merge(monkeypatch)
     monkeypatch.setattr(gpu, "checked_run", Context.run)
     model = Decoder()
     compiled = poros.compile(model, RANGES, verify=False)

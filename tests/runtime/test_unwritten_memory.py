@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +10,8 @@ import torch
 
 import poros_py as poros
 from poros_py.runtime.unwritten_memory import checked_run
-from poros_py.testing import assert_matches
-from tests.known_bugs.decoder import RANGES, Decoder, prompts
+from poros_py.testing import assert_matches, check
+from tests.known_bugs.decoder import RANGES, Decoder, let_matmuls_merge, prompts
 
 X = torch.tensor([1.0, 2.0])
 
@@ -48,8 +49,27 @@ def test_integers_that_differ_on_each_run_are_no_reason_to_refuse():
     assert run(lambda scratch: [torch.tensor(next(count))])[0] == [1]
 
 
+@pytest.mark.parametrize("merges", [False, True])
+def test_float32_matmuls_of_one_operand_stay_apart_in_the_plan(merges, monkeypatch):
+    if merges:
+        let_matmuls_merge(monkeypatch)
+    weights, x = torch.randn(5, 16, 16).unbind(), torch.randn(2, 3, 16)
+    compiled = check(lambda x: math.prod(x @ each for each in weights), (x,))
+    plan = compiled._engines[0].plan.data
+    assert bool(re.search(rb"matrix_multiply#\d+\+", plan)) == merges
+
+
 @pytest.mark.poros_gpu
-def test_each_shape_of_a_decoder_is_right_or_refused_and_the_way_out_works():
+def test_each_shape_of_a_decoder_is_right():
+    model = Decoder()
+    compiled = check(model, RANGES)
+    for inputs in prompts():
+        assert_matches(compiled(*inputs), model(*inputs), max_error=1e-4)
+
+
+@pytest.mark.poros_gpu
+def test_with_merged_matmuls_each_shape_is_right_or_refused_and_the_way_out_works(monkeypatch):
+    let_matmuls_merge(monkeypatch)
     model, refused = Decoder(), []
     compiled = poros.compile(model, RANGES)
     for inputs in prompts():
