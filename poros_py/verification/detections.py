@@ -14,7 +14,7 @@ from poros_py.frontends.paddle.custom_ops.intercepting import INTERCEPTOR
 from poros_py.graph.torch_private import pytree
 
 NEAR_TIE = 1e-3
-"""Rows whose scores are this close, relatively, may change places."""
+"""Rows whose scores are this close, relatively, in either result may change places."""
 _SCORE, _COLUMNS = 1, 6
 """Paddle's detectors give rows of label, score and box."""
 
@@ -89,9 +89,9 @@ def _matching(got: Tensor, wanted: Tensor) -> Tensor:
     scale = wanted.abs().amax(0).clamp(min=1e-6)
     wrong = order[((got - wanted).abs() / scale).amax(1) > NEAR_TIE]
     free = torch.ones_like(wrong, dtype=torch.bool)
+    scores = torch.stack([got[:, _SCORE], wanted[:, _SCORE]])
     for row in wrong:
-        score = got[row, _SCORE]
-        is_tied = free & ((got[wrong, _SCORE] - score).abs() <= NEAR_TIE * score.abs())
+        is_tied = free & torch.isclose(scores[:, wrong], scores[:, row, None], NEAR_TIE, 0).any(0)
         if not is_tied.any():
             return torch.arange(len(got))
         gaps = ((got[wrong] - wanted[row]).abs() / scale).amax(1)

@@ -148,6 +148,9 @@ def test_only_rows_that_nearly_tie_may_change_places():
     tied, apart = [0, 2, 1, 3], [1, 0, 2, 3]
     assert in_order_of((rows[tied], ids[tied]), (rows, ids))[1].tolist() == [0, 1, 2, 3]
     assert in_order_of((rows[apart], ids[apart]), (rows, ids))[1].tolist() == apart
+    parted = rows[tied]
+    parted[1:3, 1] += torch.tensor([5e-4, -5e-4])  # Rounding has parted what the source ties.
+    assert in_order_of((parted, ids[tied]), (rows, ids))[1].tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.slow
