@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from poros_py.converters.float32_matmul import float32_matmul
+from poros_py.converters.overlap_add import overlap_add
 from poros_py.network import Unsupported
 from poros_py.network.registry import decomposition
 
@@ -200,21 +201,8 @@ def istft(
     hop, window = hop_length or n_fft // 4, _window(window, win_length, n_fft)
     norm, half = "ortho" if normalized else None, None if return_complex else "input"
     frames = _transform(spectrum.mT, [n_fft], [-1], norm, 1, half) * window
-    envelope = _overlap_add((window * window).expand(frames.shape[-2:]), hop)
+    envelope = overlap_add((window * window).expand(frames.shape[-2:]), hop)
     start, total = n_fft // 2 if center else 0, envelope.shape[0]
     end: Any = total - start if length is None else torch.sym_min(start + length, total)
-    signal = _overlap_add(frames, hop)[..., start:end] / envelope[start:end]
+    signal = overlap_add(frames, hop)[..., start:end] / envelope[start:end]
     return signal if length is None else F.pad(signal, (0, start + length - end))
-
-
-def _overlap_add(frames: Tensor, hop: int) -> Tensor:
-    """The sum of frames that each start `hop` after the one before.
-
-    Rows that are read back one shorter than they were written each shift by one more.
-    """
-    count, width = frames.shape[-2:]
-    hops = -(-width // hop)
-    rows = F.pad(frames, (0, hops * hop - width)).unflatten(-1, (hops, hop)).transpose(-3, -2)
-    flat = F.pad(rows, (0, 0, 0, hops)).flatten(-3, -2).narrow(-2, 0, hops * (count + hops - 1))
-    summed: Tensor = flat.unflatten(-2, (hops, count + hops - 1)).sum(-3).flatten(-2)
-    return summed.narrow(-1, 0, width + hop * (count - 1))

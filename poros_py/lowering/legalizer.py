@@ -162,7 +162,7 @@ class Legalizer:
         """Keeps the decomposition only if all of it converts."""
         graph, before = node.graph, node.prev
         try:
-            results = self._decomposer.inline(node, definition)
+            results = _only_read(node, self._decomposer.inline(node, definition))
             with graph.inserting_before(node):
                 # It holds the results while the nodes that make them are replaced in their turn.
                 holder = graph.call_function(tuple, (results,))
@@ -227,6 +227,14 @@ def _between(first: Node, last: Node) -> list[Node]:
 
 def _blame(inner: Node, reason: str) -> str:
     return reason if reason.startswith("it needs ") else f"it needs {inner.target}, and {reason}"
+
+
+def _only_read(node: Node, results: Any) -> Any:
+    """The results, less those that nothing reads, which need not convert."""
+    if not (isinstance(type_of(node), list) and isinstance(results, list | tuple)):
+        return results
+    read = {user.args[1] for user in node.users}
+    return [each if index in read else None for index, each in enumerate(results)]
 
 
 def _matched(node: Node, results: Any) -> list[tuple[Node, Any]]:

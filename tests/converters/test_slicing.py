@@ -118,3 +118,10 @@ def test_writes_through_views(dynamic):
 
     spec = poros.Input(min=(1, 4, 5), opt=(2, 5, 5), max=(3, 7, 5))
     check(model, (spec if dynamic else torch.randn(1, 4, 5),), **EXACT)
+
+
+def test_an_empty_piece_that_nothing_reads():
+    def model(x):
+        return torch.tensor_split(x, [x.shape[1]], dim=1)[0] + 1
+
+    check(model, (poros.Input(min=(1, 2, 3), max=(4, 6, 3)),))
