@@ -59,7 +59,7 @@ def convolved(
     if len(windows) == 1:  # TensorRT has no 1-D convolution.
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
         windows, sizes = [Window(1, 1, 0, 0), *windows], [1, *sizes]
-    channels, _, *taps = map(int, weight.shape)
+    channels, per_group, *taps = map(int, weight.shape)
     stride, dilation, before, after = zip(*windows, strict=True)
 
     def product(data: Tensor, kernel: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def convolved(
             post_padding=after,
         )
 
-    is_narrow = max(channels, int(weight.shape[1]) * groups) < _WIDE_CONV3D
+    is_narrow = max(channels, per_group * groups) < _WIDE_CONV3D
     if len(windows) == 3 and x.dtype == torch.float16 and (is_narrow or x.net.accumulates_fp32):
         # TF32 holds each operand exactly, and avoids FP16_CONV3D_LOSES_A_DIGIT in twice the time.
         return product(x.widened(), weight.widened()).reshape(shape)
