@@ -30,6 +30,23 @@ def clock():
     return time.monotonic() - _paused.value
 
 
+def together(parts, run):
+    """Each part's name and result, as it ends. The parts' jobs share the cores, round by round.
+
+    A part is a generator that yields the jobs of a round, and is sent their results.
+    """
+    answers = dict.fromkeys(parts)
+    while answers:
+        asked = {}
+        for part, answer in answers.items():
+            try:
+                asked[part] = parts[part].send(answer)
+            except StopIteration as end:
+                yield part, end.value
+        results = run({name: job for jobs in asked.values() for name, job in jobs.items()})
+        answers = {part: {name: results[name] for name in jobs} for part, jobs in asked.items()}
+
+
 def run(jobs, caches, limit, width):
     """Runs generators that return a result, and yield if what follows needs the machine alone.
 

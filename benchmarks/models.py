@@ -91,7 +91,10 @@ def _calibrate(model, shape):
     # Without cuDNN, so that no contender finds its kernels already loaded.
     with torch.backends.cudnn.flags(enabled=False):
         model(torch.randn(4, *shape, device=next(model.parameters()).device))
-    model.eval()
+    for module in model.eval().modules():
+        if isinstance(module, _NORMS):
+            # Noise has much the same global average each time, so a norm of it magnifies rounding.
+            module.running_var.clamp_(min=module.running_mean.square() / 10)
 
 
 def make_inputs(name, batch, device="cuda", length=None):

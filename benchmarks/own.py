@@ -23,9 +23,9 @@ def precision_cost(name, batch, precision):
     return (yield from _timed(model, inputs[0], inputs, model, precision=precision))
 
 
-def accumulation_cost(name, batch):
+def accumulation_cost(name, batch, accumulates):
     model, inputs = _in_float32(name, batch)
-    options = {"precision": "fp16", "accumulate_fp32": True}
+    options = {"precision": "fp16", "accumulate_fp32": accumulates}
     return (yield from _timed(model, inputs[0], inputs, model, **options))
 
 
@@ -70,13 +70,15 @@ def host_time():
     return {"ms": statistics.median(times) * 1e3}
 
 
-def measure(only, run):
+def measure(only):
     jobs = {"host time": (host_time, ())}
+    for name, batch in (("BERT-base", 32), ("Six Llama layers at 1,024 tokens", 1)):
+        for label, accumulates in (("fp16", False), ("fp16 with float32 accumulation", True)):
+            jobs[f"{name}, {batch}, {label}"] = accumulation_cost, (name, batch, accumulates)
     for name in ("ResNet-50", "BERT-base"):
         jobs |= {
             f"{name}, 32, {each}": (precision_cost, (name, 32, each)) for each in ("fp32", "tf32")
         }
         jobs[f"{name}, 32, eager in float32"] = eager_float32, (name, 32)
-        jobs[f"{name}, 32, fp16 with float32 accumulation"] = accumulation_cost, (name, 32)
     jobs |= {f"PP-OCR {name}, fp16": (ocr, (name, "fp16")) for name in OCR_SHAPES}
-    return run({name: job for name, job in jobs.items() if only in name})
+    return (yield {name: job for name, job in jobs.items() if only in name})

@@ -134,6 +134,15 @@ def traffic(rows):
     return table([*header, "Compile, s", "File, MiB", "Buffers, MiB"], body)
 
 
+def generation(rows):
+    def cells(row):
+        for key, spec in (("tokens_per_second", ".0f"), ("seconds", ".0f"), ("agreement", ".1%")):
+            yield shown(row.get(key), spec)
+
+    header = ["Contender", "Tokens a second", "Seconds to set up", "Tokens that eager picks too"]
+    return table(header, ([name, *cells(row)] for name, row in rows.items()))
+
+
 def section(results):
     peers = results["peers"]["rows"]
     others = {name: row for name, row in peers.items() if name.rpartition(", ")[0] in OTHERS}
@@ -151,6 +160,9 @@ def section(results):
     if "traffic" in results:
         parts += ["Milliseconds a call where shapes vary, and that over a static engine's:\n"]
         parts += [traffic(results["traffic"]["rows"])]
+    if "generation" in results:
+        parts += ["`generate` for a Llama of 1.1B parameters, in fp16 at batch 1:\n"]
+        parts += [generation(results["generation"]["rows"])]
     if "own" in results:
         parts += ["What our options cost, the host's time for a call, and PP-OCR:\n"]
         parts += [own(results["own"]["rows"])]

@@ -1,6 +1,6 @@
 """Latency, compile time and memory against the peers, as JSON, the docs' tables and a chart.
 
-python -m benchmarks.speed [--part peers|traffic|own|page] [--only WORD]
+python -m benchmarks.speed [--part generation|traffic|peers|own|page] [--only WORD]
 """
 
 import argparse
@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import own, page, traffic
+from benchmarks import generation, own, page, traffic
 from benchmarks.contenders import CONTENDERS
-from benchmarks.jobs import clock, run
+from benchmarks.jobs import clock, run, together
 from benchmarks.models import MODELS, make_inputs, make_model
 from benchmarks.timing import milliseconds, relative_l2
 
@@ -69,7 +69,7 @@ def _release():
     torch.cuda.empty_cache()
 
 
-def against_peers(only, run):
+def against_peers(only):
     rows = {f"{name}, {batch}": (name, batch) for name, x in MODELS.items() for batch in x.batches}
     rows = {row: arguments for row, arguments in rows.items() if only in row + " "}
     results = {row: {kind: {} for kind in CONTENDERS} for row in rows}
@@ -77,12 +77,17 @@ def against_peers(only, run):
         # A row's contenders are neighbours, so that they compile under the same load.
         pairs = [(row, kind) for row in rows for kind in kinds]
         jobs = {f"{row}: {x}": (contend, (x, *rows[row], phase == "cold")) for row, x in pairs}
-        for (row, kind), result in zip(pairs, run(jobs).values(), strict=True):
+        for (row, kind), result in zip(pairs, (yield jobs).values(), strict=True):
             results[row][kind][phase] = result
     return results
 
 
-PARTS = {"peers": against_peers, "traffic": traffic.measure, "own": own.measure}
+PARTS = {  # The longest jobs come first, so that no core waits for them at the end.
+    "generation": generation.measure,
+    "traffic": traffic.measure,
+    "peers": against_peers,
+    "own": own.measure,
+}
 
 
 def machine():
@@ -107,11 +112,10 @@ def main():
     # Each row has one core, whichever contender compiles it.
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
-    for part, measure in PARTS.items():
-        if options.part in (None, part):
-            with tempfile.TemporaryDirectory() as caches:
-                limits = {"caches": caches, "limit": options.limit, "width": options.jobs}
-                rows = measure(options.only, functools.partial(run, **limits))
+    parts = {x: measure(options.only) for x, measure in PARTS.items() if options.part in (None, x)}
+    with tempfile.TemporaryDirectory() as caches:
+        limits = {"caches": caches, "limit": options.limit, "width": options.jobs}
+        for part, rows in together(parts, functools.partial(run, **limits)):
             results[part] = {"rows": _rounded(rows), "machine": machine()}
             options.results.write_text(json.dumps(results, indent=1) + "\n")
     if options.part in (None, "page") and not options.only:

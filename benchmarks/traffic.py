@@ -73,6 +73,8 @@ def ours(name, kind, path):
     gc.collect()
     result["file_mb"] = path.stat().st_size / 2**20
     result["graph_mb"] = (torch.cuda.memory_allocated() - held) / 2**20
+    for each in traffic:
+        compiled(*each)
     yield
     for key, batch in (("opt_ms", MEAN_BATCH), ("rung_ms", RUNG)):
         result[key] = milliseconds(compiled, [inputs_at(name, batch) for _ in range(4)])
@@ -99,7 +101,7 @@ def _resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-def measure(only, run):
+def measure(only):
     with tempfile.TemporaryDirectory() as folder:
         compiling, loading = {}, {}
         for name in (each for each in NAMES if only in each):
@@ -110,5 +112,6 @@ def measure(only, run):
             for kind in OURS:
                 path = Path(folder, f"{name}, {kind}.poros")
                 compiling[f"{name}: {kind}"] = ours, (name, kind, path)
-                loading[f"{name}: {kind}, loaded"] = from_file, (name, path)
-        return run(compiling) | run(loading)
+                if "no ladder" not in kind:  # Which would stall at each batch size.
+                    loading[f"{name}: {kind}, loaded"] = from_file, (name, path)
+        return (yield compiling) | (yield loading)

@@ -2,8 +2,6 @@ import pytest
 
 from benchmarks import jobs
 
-pytestmark = pytest.mark.slow
-
 JOBS = """
 import os, time
 from benchmarks.jobs import clock
@@ -37,6 +35,24 @@ def stalling():
 """
 
 
+def test_parts_share_each_round():
+    def part(*rounds):
+        results = {}
+        for names in rounds:
+            results |= yield {name: name.upper() for name in names}
+        return results
+
+    def run(given):
+        rounds.append("".join(given))
+        return {name: job * 2 for name, job in given.items()}
+
+    rounds = []
+    ended = list(jobs.together({"long": part("ab", "c"), "short": part("d")}, run))
+    assert list(filter(None, rounds)) == ["abd", "c"]
+    assert ended == [("short", {"d": "DD"}), ("long", {"a": "AA", "b": "BB", "c": "CC"})]
+
+
+@pytest.mark.slow
 def test_others_pause_while_one_is_timed_and_a_failure_ends_one_job(tmp_path, monkeypatch):
     (tmp_path / "some_jobs.py").write_text(JOBS)
     monkeypatch.syspath_prepend(tmp_path)
