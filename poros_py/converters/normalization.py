@@ -1,7 +1,7 @@
 """Batch, instance, group, layer and RMS norm. All are computed in float32, where squares fit.
 
-They are written out, not left to TensorRT's normalization layer: it fuses both to one kernel, and
-the layer gives no statistics and differs between versions.
+They are written out, since TensorRT fuses that as well as its normalization layer, which gives no
+statistics. Only group norm in fp16 has a faster kernel through the layer.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from poros_py.network import Network, Size, Tensor, Unsupported, converter
+from poros_py.network.network import axes_mask
 
 aten = torch.ops.aten
 
@@ -116,7 +117,17 @@ def group_norm(
     eps: float,
     *_: Any,
 ) -> Tensor:
-    return _by_group(x, groups, weight, bias, eps)[0]
+    is_half = all(each is None or each.dtype == torch.float16 for each in (x, weight, bias))
+    # With one group, the layer would take each channel alone.
+    if not is_half or groups == 1 or x.ndim == 2 or not x.shape[1].is_static:
+        return _by_group(x, groups, weight, bias, eps)[0]
+    shape = [1, x.shape[1], *[1] * (x.ndim - 2)]
+    scale, shift = (
+        net.full(shape, neutral, x.dtype) if given is None else given.reshape(shape)
+        for given, neutral in ((weight, 1), (bias, 0))
+    )
+    operands = (x, scale, shift, axes_mask(range(2, x.ndim)))
+    return net.add("normalization_v2", *operands, shape=x.shape, num_groups=groups, epsilon=eps)
 
 
 @converter(aten.native_group_norm.default)

@@ -49,6 +49,43 @@ def test_squares_of_halves_do_not_overflow(dtype):
     check(Norms().to(dtype), ((torch.randn(2, 6, 8) * 3000).to(dtype),))
 
 
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.randn(2, 64, 32, 32) + 1000,
+        torch.randn(1, 64, 5) * 3000,
+        torch.randn(3, 64, 2, 3, 5) * 1e-3,
+        Input(min=(1, 64, 1, 2), max=(3, 64, 40, 33), dtype=torch.float16),
+    ],
+    ids=["a large mean", "large squares", "a variance near epsilon", "dynamic shapes"],
+)
+def test_group_norm_in_fp16(x, built):
+    weight, bias = torch.randn(2, 64).half()
+
+    def norms(x, weight, bias):
+        return (
+            F.silu(F.group_norm(x, 32, weight, bias)),
+            F.group_norm(x, 4, bias=bias, eps=1e-6),
+            F.group_norm(x, 2, eps=1e-12),
+            F.group_norm(x, 1, weight),
+        )
+
+    check(norms, (x if isinstance(x, Input) else x.half(), weight, bias))
+    assert "NORMALIZATION" in {layer.type for layer in built[0].layers}
+
+
+@pytest.mark.parametrize("size", [8, 64])
+def test_group_norm_between_convolutions(size):
+    """Where channels are last, TensorRT has a kernel for it and the SiLU."""
+    model = nn.Sequential(
+        nn.Conv2d(8, 320, 1), nn.GroupNorm(32, 320), nn.SiLU(), nn.Conv2d(320, 8, 1)
+    ).half()
+    for each in model[1].parameters():
+        nn.init.normal_(each)
+    shapes = Input(min=(1, 8, size, size), max=(2, 8, size, size + 3), dtype=torch.float16)
+    check(model, (shapes,))
+
+
 def test_the_default_epsilon_of_rms_norm():
     def norms(*tensors):
         return [F.rms_norm(x, [8]) for x in tensors]
