@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 # A type of layer: the method that adds it, then its arguments. A number is an input slot, `*` is
-# all inputs, `name:Enum` and `name` are parameters, and `@name` is weights.
+# all inputs, `name:Enum` and `name` are parameters, `@name` is weights, and `#` is the last layer's
+# index: `add_attention` adds two layers.
 _CONVOLUTION = "0 num_output_maps kernel_size_nd @kernel @bias"
 _ADDERS = {
     "ACTIVATION": "add_activation 0 type:ActivationType",
     "ASSERTION": "add_assertion 0 message",
+    "ATTENTION_INPUT": "add_attention 0 1 2 norm_op:AttentionNormalizationOp causal",
+    "ATTENTION_OUTPUT": "get_layer #",
     "CAST": "add_cast 0 to_type:DataType",
     "CONCATENATION": "add_concatenation *",
     "CONDITION": "set_condition 0",
@@ -70,7 +73,8 @@ def can_replay(inputs: Iterable[str], layers: Iterable[Any]) -> bool:
     for layer in layers:
         words = _ADDERS.get(layer.type, "").split()
         needed = [x for slot, x in enumerate(layer.inputs) if "*" in words or str(slot) in words]
-        if not words or not made.issuperset(needed):
+        is_plain = layer.type != "ATTENTION_INPUT" or not any(layer.inputs[3:])
+        if not words or not is_plain or not made.issuperset(needed):
             return False
         made.update(layer.outputs)
     return True
@@ -105,11 +109,13 @@ def network_of(trt: Any, builder: Any, job: dict[str, Any], address_of: AddressO
             if name := record["parameters"].get(scope):
                 owner = scopes[name] = scopes.get(name) or getattr(network, add)()
         layer = _add(trt, owner, record, tensors, address_of)
+        _set_up(layer, record["parameters"])
+        if record["type"] == "ATTENTION_INPUT":
+            layer = network.get_layer(len(layers))
         layer.name, layer.metadata = record["name"], record["metadata"]
         for slot, name in enumerate(record["outputs"]):
             tensors[name] = layer.get_output(slot)
             tensors[name].name = name
-        _set_up(layer, record["parameters"])
         _connect(layer, record, tensors)
         layers.append(layer)
     for layer, record in zip(layers, job["layers"], strict=True):
@@ -129,6 +135,8 @@ def _add(
         name, _, enum = word.partition(":")
         if word == "*":
             return [tensors[each] for each in inputs]
+        if word == "#":
+            return owner.num_layers - 1
         if word.isdigit():
             return tensors[inputs[int(word)]]
         if word.startswith("@"):

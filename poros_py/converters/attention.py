@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
-from poros_py.network import Network, Tensor, Unsupported, converter
+from poros_py.network import Network, Tensor, Unsupported, converter, trt
 
 aten = torch.ops.aten
 
 FUSED_WIDTHS = range(16, 129, 16)
+MIN_CAUSAL_LENGTH = 256
+"""The kernel skips masked blocks of 64, which gains little in a shorter sequence."""
 _ABSORBING = 2.0**25
 """Above this, float32 counts in steps of 4 or more."""
 Results = list[Tensor | None]
@@ -33,6 +35,10 @@ def attention(
     if scale is None:
         scale = 1 / net.tensor(query.shape[-1]).widened().sqrt()
     keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    if is_causal and mask is None and _has_causal_kernel(net, query, keys, values):
+        scaled, softmax = (query * scale).to(query.dtype), trt.AttentionNormalizationOp.SOFTMAX
+        operands = (scaled, keys, values, softmax, True)
+        return net.add("attention", *operands, shape=query.shape, decomposable=True)
     bias, is_masked = None, None
     if mask is not None:
         bias = net.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
@@ -66,6 +72,15 @@ def _fuses(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     is_usual = width.is_static and int(width) in FUSED_WIDTHS and width.is_always(value.shape[-1])
     return is_usual and query.ndim == 4 and query.dtype == torch.float16
+
+
+def _has_causal_kernel(net: Network, query: Tensor, keys: Tensor, values: Tensor) -> bool:
+    """Whether to use the attention layer, which alone skips what a causal mask hides."""
+    if not _fuses(query, values) or net.accumulates_fp32 or not keys.ndim == values.ndim == 4:
+        return False
+    sizes = zip(query.shape, keys.shape, values.shape, strict=True)
+    is_long = query.shape[2].is_static and int(query.shape[2]) >= MIN_CAUSAL_LENGTH
+    return is_long and all(q.is_always(k) and q.is_always(v) for q, k, v in sizes)
 
 
 @converter(aten._scaled_dot_product_flash_attention.default)

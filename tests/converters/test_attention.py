@@ -58,6 +58,27 @@ def test_half_scores_are_scaled_before_they_overflow():
     check(lambda x: attention(x, x, x), (x,))
 
 
+@pytest.mark.parametrize(("length", "width"), [(256, 16), (257, 80), (300, 64), (513, 128)])
+def test_a_long_causal_sequence_gets_the_attention_layer(length, width, built):
+    def attend(q, k, v):
+        return attention(q, k, v, is_causal=True, enable_gqa=True, scale=0.3)
+
+    def heads(count):
+        shape = (count, length, width)
+        return Input(min=(1, *shape), max=(2, *shape), dtype=torch.float16, names={0: "batch"})
+
+    check(attend, (heads(4), heads(2), heads(2)))
+    assert "ATTENTION_INPUT" in {layer.type for layer in built[0].layers}
+    assert built[0].native is None  # So a worker built it.
+
+
+def test_long_causal_attention_with_large_scores_or_more_keys():
+    def attend(q, k):
+        return attention(q, q, q, is_causal=True), attention(q, k, k, is_causal=True)
+
+    check(attend, (torch.randn(1, 2, 256, 64).half() * 50, torch.randn(1, 2, 300, 64).half() / 50))
+
+
 def test_the_cpu_kernel():
     def attend(x, bias):
         kernel = aten._scaled_dot_product_flash_attention_for_cpu
