@@ -28,6 +28,7 @@ _FILLED = (
 )
 MAX_GROWTH = 2**20
 """Elements by which a result may exceed its operands: a broadcast is cheaper left to the engine."""
+MAX_EVALUATED = 2**27
 
 
 def fold(node: Node) -> bool:
@@ -54,6 +55,31 @@ def fold(node: Node) -> bool:
         return _replace(node, run_node(node, values, {}))
     except (RuntimeError, IndexError):
         return False  # No CPU kernel, or a fault that the call should raise as the model's does.
+
+
+def value_of(node: Node) -> torch.Tensor | None:
+    """The node's value, if it depends on no input and only `MAX_GROWTH` kept it from folding."""
+    needed, waiting = {node}, [node]
+    while waiting:
+        if constant_of(each := waiting.pop()) is None:
+            if not isinstance(each.target, OpOverload) or not _is_pure(each):
+                return None
+            type = type_of(each)
+            if not isinstance(type, TensorType) or not type.is_static:
+                return None
+            if math.prod(type.shape) > MAX_EVALUATED:
+                return None
+            waiting += set(each.all_input_nodes) - needed
+            needed.update(each.all_input_nodes)
+    values: dict[Node, Any] = {}
+    try:
+        for each in sorted(needed):
+            known = constant_of(each)
+            values[each] = run_node(each, values, {}) if known is None else known
+    except (RuntimeError, IndexError):
+        return None
+    result: torch.Tensor = values[node]
+    return result
 
 
 def widens_quantized_weight(node: Node) -> bool:

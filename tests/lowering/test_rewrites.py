@@ -55,6 +55,37 @@ def attention(key_width=32, bias=True):
     return Calls(attend, *layers), half(2, 8, 32), keep
 
 
+def masked(make_mask, length=8):
+    def attend(x):
+        positions = torch.arange(length, device=x.device)
+        mask = make_mask(positions[:, None] - positions, x)
+        y = F.scaled_dot_product_attention(x, x.flip(1), x, mask, scale=0.2)
+        return F.scaled_dot_product_attention(y, x, x.flip(1), attn_mask=mask)
+
+    return Calls(attend), half(5, 2, length, 16)
+
+
+def for_each_text(behind, x):
+    """As transformers spells it. At a length of 512, it is too large to fold."""
+    return (behind >= 0) & torch.ones(len(x), 1, 1, 1, dtype=torch.bool, device=x.device)
+
+
+def packed(split, width=96):
+    def attend(layer, x):
+        return F.scaled_dot_product_attention(*split(layer(x)), enable_gqa=True)
+
+    return Calls(attend, nn.Linear(32, width)), images((1, 2, 32), (3, 9, 32))
+
+
+def as_heads(*parts):
+    return [each.unflatten(2, (-1, 16)).transpose(1, 2) for each in parts]
+
+
+def keys_first(y):
+    key, query, value = y.split([16, 64, 16], -1)
+    return as_heads(query, key, value)
+
+
 def last_block(dim):
     def classify(first, norm, second, x):
         y = x + second(F.gelu(first(norm(x))))
@@ -89,8 +120,16 @@ CASES = {
         lambda: (last_block(1), images((1, 2, 16), (3, 9, 16))),
         lambda: (last_block(0), half(3, 4, 16)),
     ],
+    "causal_mask": [
+        lambda: masked(for_each_text, 512),
+        lambda: masked(lambda behind, x: (behind >= 0).to(x.dtype).log()),
+    ],
     "narrow_mask": [attention],
     "merged_heads": [lambda: attention(key_width=16, bias=False)],
+    "packed_heads": [
+        lambda: packed(keys_first),
+        lambda: packed(lambda y: y.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4).unbind()),
+    ],
     "gelu_in_product": [
         lambda: (nn.Sequential(nn.Linear(8, 16), nn.GELU()), images((1, 1, 8), (3, 9, 8))),
         lambda: (nn.Sequential(nn.Linear(8, 16, False), nn.GELU("tanh")), half(8) * 9),
@@ -129,6 +168,8 @@ NEAR_MISSES = {
         Calls(lambda f, x: ((y := f(x))[:, 0], y), nn.Linear(8, 8)),
         half(2, 3, 8),
     ),
+    "causal_mask": lambda: masked(lambda behind, _: (behind >= 0) & (behind < 7)),
+    "packed_heads": lambda: packed(lambda y: as_heads(*y.chunk(4, -1)[1:]), 128),
     "patches_as_product": lambda: (nn.Conv2d(3, 8, 4, 4, 1), half(1, 3, 8, 8)),
     "taps_as_channels": lambda: (nn.Conv2d(3, 64, 3, dilation=2), half(1, 3, 8, 8)),
     "one_position": lambda: (nn.Conv2d(8, 8, 1, padding=1), half(1, 8, 1, 1)),

@@ -14,8 +14,8 @@ from poros_py.lowering.rewrites.barriers import (
 )
 from poros_py.lowering.rewrites.channels import padded_channels
 from poros_py.lowering.rewrites.gelu import gelu_in_product, written_out_gelu
-from poros_py.lowering.rewrites.heads import merged_heads
-from poros_py.lowering.rewrites.masks import narrow_mask
+from poros_py.lowering.rewrites.heads import merged_heads, packed_heads
+from poros_py.lowering.rewrites.masks import causal_mask, narrow_mask
 from poros_py.lowering.rewrites.matching import Rewriter, is_ours
 from poros_py.lowering.rewrites.pooling import mean_as_product
 from poros_py.lowering.rewrites.rows import unused_rows
@@ -26,8 +26,10 @@ Rewrite = Callable[[Rewriter, Node], bool]
 BEFORE_PRECISION: tuple[Rewrite, ...] = (written_out_gelu,)
 AFTER_PRECISION: tuple[Rewrite, ...] = (
     unused_rows,
+    causal_mask,
     narrow_mask,
     merged_heads,
+    packed_heads,
     gelu_in_product,
     patches_as_product,
     taps_as_channels,

@@ -1,13 +1,45 @@
-"""A padding mask is the same for every query, but models spell it out for each."""
+"""Attention masks that models spell out for every query, though they say less."""
 
 import torch
 from torch.fx import Node
 
 from poros_py.graph.types import constant_of, named_arguments, type_of
+from poros_py.lowering.folding import value_of
 from poros_py.lowering.rewrites.matching import Rewriter, is_half, is_ours, shape_of, source_of
 
 aten = torch.ops.aten
 _ANDS = (aten.__and__.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
+
+
+def causal_mask(rewriter: Rewriter, node: Node) -> bool:
+    """Gives attention `is_causal` in place of a constant mask that means just that."""
+    if node.target is not aten.scaled_dot_product_attention.default or not is_half(node):
+        return False
+    mask = named_arguments(node)["attn_mask"]
+    value = None if mask is None else value_of(_unrepeated(mask))
+    if value is None or not _is_causal(value):
+        return False
+    users = [each for each in mask.users if _takes_as_square_mask(each, mask, value.shape[-1])]
+    for user in users:  # All at once, so that the mask is computed once.
+        given = named_arguments(user) | {"attn_mask": None, "is_causal": True}
+        user.kwargs = {name: given.pop(name) for name in ("scale", "enable_gqa")}
+        user.args = tuple(given.values())
+    return bool(users)
+
+
+def _is_causal(mask: torch.Tensor) -> bool:
+    if mask.ndim < 2 or mask.shape[-1] != mask.shape[-2]:
+        return False
+    seen = torch.ones(mask.shape[-2:], dtype=torch.bool).tril()
+    return bool((mask == (seen if mask.dtype == torch.bool else seen.log())).all())
+
+
+def _takes_as_square_mask(node: Node, mask: Node, length: int) -> bool:
+    if not is_ours(node, aten.scaled_dot_product_attention.default):
+        return False
+    given = named_arguments(node)
+    lengths = {shape_of(given[name])[-2] for name in ("query", "key")}
+    return given["attn_mask"] is mask and lengths == {length}
 
 
 def narrow_mask(rewriter: Rewriter, node: Node) -> bool:
