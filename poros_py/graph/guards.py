@@ -39,17 +39,13 @@ class Guard:
     """The trace took the value of its left side as a plain number, as a loop over a size does."""
 
     def holds(self, sizes: Sizes) -> bool:
-        with contextlib.suppress(ZeroDivisionError):
-            if evaluator(self.condition)(sizes):
-                return True
-        return any(all_hold(others, sizes) for others in self.unless)
+        return all_hold((self,), sizes)
 
     def allows(self, symbol: sympy.Symbol, value: int) -> bool:
         """Whether it may hold with this one size, for all that is known without the others."""
         if self.condition.free_symbols != {symbol}:
             return True
-        alone = Guard(self.condition, self.location, self.inside_op)
-        return alone.holds({symbol: value}) or any(
+        return _is_true(self.condition, {symbol: value}) or any(
             all(guard.allows(symbol, value) for guard in others) for others in self.unless
         )
 
@@ -164,7 +160,25 @@ def _is_splitting(frame: FrameType | None) -> bool:
 
 
 def all_hold(guards: Iterable[Guard], sizes: Sizes) -> bool:
-    return all(guard.holds(sizes) for guard in guards)
+    return _all_hold(guards, sizes, {})
+
+
+def _all_hold(guards: Iterable[Guard], sizes: Sizes, known: dict[int, bool]) -> bool:
+    """`known` has the answer for each `unless` by its id: hundreds of guards may share one."""
+
+    def hold(others: tuple[Guard, ...]) -> bool:
+        if id(others) not in known:
+            known[id(others)] = _all_hold(others, sizes, known)
+        return known[id(others)]
+
+    return all(_is_true(each.condition, sizes) or any(map(hold, each.unless)) for each in guards)
+
+
+def _is_true(condition: sympy.Basic, sizes: Sizes) -> bool:
+    try:
+        return bool(evaluator(condition)(sizes))
+    except ZeroDivisionError:
+        return False
 
 
 def first_broken(traces: Iterable[Sequence[Guard]], sizes: Sizes) -> Guard:

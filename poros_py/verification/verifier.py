@@ -127,7 +127,8 @@ class Verifier:
         if culprit is None:
             raise self._judge.error(
                 f"{finding}, even with every op in PyTorch; the model does something that a "
-                "trace cannot see, such as keeping state in Python or using NumPy",
+                "trace cannot see, such as keeping state in Python, using NumPy or taking another "
+                "path when it is exported; poros.optimize(model, run) compiles the other parts",
                 finding,
             )
         repaired = self._moved(finding, culprit)
