@@ -90,9 +90,10 @@ def _set_cudnn_enabled(*flags: Any, **named: Any) -> Any:
 
 
 class _SympyForSizes:
-    """SymPy as PyTorch's division of sizes sees it, with a `simplify` that skips rounded floats.
+    """SymPy as PyTorch's division of sizes sees it, with a `simplify` that skips function calls.
 
-    It would take seconds for each size of an image that the model has rescaled.
+    Each nested division would simplify its own operands again, which takes minutes for the sizes
+    of a rescaled image or of a padded length.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -100,9 +101,6 @@ class _SympyForSizes:
 
     @staticmethod
     def simplify(expr: Any) -> Any:
-        rounding = (size_functions.TruncToInt, size_functions.FloorToInt, size_functions.CeilToInt)
-        if not expr.has(*rounding):
-            return sympy.simplify(expr)
         calls = sorted(expr.atoms(sympy.Function, size_functions.MinMaxBase), key=str)
         names = {each: sympy.Dummy(integer=each.is_integer) for each in calls}
         return sympy.simplify(expr.xreplace(names)).xreplace({v: k for k, v in names.items()})

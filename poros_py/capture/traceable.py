@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from poros_py.capture import op_spellings, quantized
 from poros_py.errors import PorosError
+from poros_py.frontends.stand_ins import depends_on_data
 from poros_py.graph.origin import current_location
 from poros_py.graph.torch_private import for_real, is_recording, pytree, schema_of
 from poros_py.graph.types import MASK_DTYPES
@@ -164,6 +165,28 @@ def _pooling(pool: Callable[..., Any], op: Any, reduce: Callable[..., Any]) -> C
     return call
 
 
+def _with_given_sizes(reshape: Callable[..., Any]) -> Callable[..., Any]:
+    """The reshape, with each size that is given as a number a number in its result.
+
+    Export spells a window of 64 as `n // (n // 64)`, and every op after it asks about that.
+    """
+
+    def call(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = reshape(input, *args, **kwargs)
+        sizes = args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args
+        for axis, (given, size) in enumerate(zip(sizes, result.shape, strict=False)):
+            if (
+                isinstance(given, int)
+                and given > 1
+                and "//" in str(size)
+                and not depends_on_data(size)
+            ):
+                result = result.narrow(axis, 0, given)
+        return result
+
+    return call
+
+
 def _each_axis(value: Any, rank: int) -> list[Any]:
     values = list(value) if isinstance(value, Sequence) else [value]
     return values * rank if len(values) == 1 else values
@@ -196,6 +219,10 @@ _SPELLINGS.update(
         *(torch.norm, torch.Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm),
         *(torch.ops.aten.linalg_norm.default, torch.ops.aten.linalg_vector_norm.default),
     )
+)
+_SPELLINGS.update(
+    (each, _with_given_sizes(each))
+    for each in (torch.reshape, torch.Tensor.reshape, torch.Tensor.view)
 )
 _SPELLINGS.update(
     (spelling, _pooling(spelling, packet.default, reduce))

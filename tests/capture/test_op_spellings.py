@@ -49,3 +49,17 @@ def test_instance_norm_that_keeps_statistics():
     norm.load_state_dict(first)
     for each in (x, x * 2 + 1):
         assert_close(compiled(each), model(each))
+
+
+@pytest.mark.slow
+def test_chunks_of_a_padded_length_have_a_plain_size():
+    def model(x):
+        padded = torch.nn.functional.pad(x, (0, 0, 0, (8 - x.shape[1] % 8) % 8))
+        chunks = padded.reshape(x.shape[0], -1, 8, 3)
+        assert type(chunks.shape[2]) is int
+        chunks[:, :, 2] += chunks[:, :, :2].sum(2)
+        return padded * 2, chunks.amax(2)
+
+    compiled = check(model, (poros.Input(min=(2, 9, 3), max=(3, 40, 3)),))
+    for x in (torch.randn(2, length, 3) for length in (15, 16, 17, 33)):
+        assert_close(compiled(x), model(x))
