@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, as the matmul, softmax and matmul that TensorRT fuses."""
+"""Scaled dot-product attention, as ops that TensorRT fuses, or as its layer if long and causal."""
 
 import math
 from typing import Any
