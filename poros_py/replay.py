@@ -102,7 +102,7 @@ def network_of(trt: Any, builder: Any, job: dict[str, Any], address_of: AddressO
             if dimension_name:
                 tensors[name].set_dimension_name(axis, dimension_name)
     scopes: dict[str, Any] = {}
-    layers = []
+    layers: list[Any] = []
     for record in job["layers"]:
         owner = network
         for scope, add in _SCOPES.items():

@@ -121,7 +121,7 @@ def group_norm(
     # With one group, the layer would take each channel alone.
     if not is_half or groups == 1 or x.ndim == 2 or not x.shape[1].is_static:
         return _by_group(x, groups, weight, bias, eps)[0]
-    shape = [1, x.shape[1], *[1] * (x.ndim - 2)]
+    shape = [1, int(x.shape[1]), *[1] * (x.ndim - 2)]
     scale, shift = (
         net.full(shape, neutral, x.dtype) if given is None else given.reshape(shape)
         for given, neutral in ((weight, 1), (bias, 0))
