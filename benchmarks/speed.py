@@ -1,6 +1,6 @@
 """Latency, compile time and memory against the peers, as JSON, the docs' tables and a chart.
 
-python -m benchmarks.speed [--part generation|traffic|peers|own|page] [--only WORD]
+python -m benchmarks.speed [--part generation|traffic|peers|own|page ...] [--only WORD]
 """
 
 import argparse
@@ -103,7 +103,8 @@ def machine():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--part", choices=[*PARTS, "page"], help="default: all")
+    everything = [*PARTS, "page"]
+    parser.add_argument("--part", nargs="+", choices=everything, default=everything)
     parser.add_argument("--only", default="", help="the rows whose name holds this")
     parser.add_argument("--limit", type=int, default=600, help="seconds that a compile may take")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="compiles side by side")
@@ -112,13 +113,13 @@ def main():
     # Each row has one core, whichever contender compiles it.
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
-    parts = {x: measure(options.only) for x, measure in PARTS.items() if options.part in (None, x)}
+    parts = {x: measure(options.only) for x, measure in PARTS.items() if x in options.part}
     with tempfile.TemporaryDirectory() as caches:
         limits = {"caches": caches, "limit": options.limit, "width": options.jobs}
         for part, rows in together(parts, functools.partial(run, **limits)):
             results[part] = {"rows": _rounded(rows), "machine": machine()}
             options.results.write_text(json.dumps(results, indent=1) + "\n")
-    if options.part in (None, "page") and not options.only:
+    if "page" in options.part and not options.only:
         page.write(results)
 
 
