@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
@@ -31,8 +32,7 @@ def memory():
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return f"GPU {(total - free) >> 20} MiB, host {pages >> 8} MiB"
+    return f"GPU {(total - free) >> 20} MiB, host {psutil.Process().memory_info().rss >> 20} MiB"
 
 
 def network():

@@ -1,13 +1,13 @@
 """Calls whose shapes vary: against a static engine and the peers, and what the ladder costs."""
 
 import gc
-import os
 import random
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 import poros_py as poros
@@ -98,7 +98,7 @@ def from_file(name, path):
 
 
 def _resident_mb():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+    return psutil.Process().memory_info().rss / 2**20
 
 
 def measure(only):
