@@ -26,6 +26,7 @@ from poros_py.verification.conditioning import Conditioning
 from poros_py.verification.judge import Finding, Judge
 from poros_py.verification.rounding_repair import AIM, ROUNDING_AT_MOST, Repair, RoundingRepair
 from poros_py.verification.samples import describe
+from poros_py.verification.ties import deciding_ties
 from poros_py.verification.tolerances import TOLERANCES, coarsest_precision, least_bound
 from poros_py.verification.trial import Trial, Trials
 
@@ -94,8 +95,29 @@ class Verifier:
             self._judge.relax()
             return finding.executable
         self._judge.refuse_if_too_tight(finding, finding.actual)
-        repaired = yield from self._for_conditioning(finding)
+        repaired = (yield from self._for_ties(finding)) or (
+            yield from self._for_conditioning(finding)
+        )
         return repaired or (yield from self._for_a_fault(finding))
+
+    def _for_ties(self, finding: Finding) -> Repair:
+        """Leaves to PyTorch each top-k or sort whose order among equals decides the result."""
+        if self._tests_converters:
+            return None
+        try:
+            tied = deciding_ties(self._variant, self._options, finding, self._judge)
+        except (PorosError, RuntimeError, IndexError) as error:
+            log.debug("The graph cannot be emulated: %s", error)
+            return None
+        if not tied:
+            return None
+        cause = "the result depends on the order of equal values, which PyTorch leaves open"
+        way_out = "use torch.sort(stable=True) to fix that order"
+        if not self._options.fallback:
+            sentence = finding.naming(tied[0], "op that meets equal values")
+            raise self._judge.error(f"{sentence}: {cause}; {way_out}", finding)
+        overrides = finding.overrides.with_torch(map(key_of, tied), f"{cause}; {way_out}")
+        return (yield from self._built(overrides))
 
     def _for_conditioning(self, finding: Finding) -> Repair:
         """Leaves the start of a model to PyTorch, if the rest magnifies the source's rounding."""
