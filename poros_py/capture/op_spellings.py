@@ -1,4 +1,4 @@
-"""Spellings of `istft`, `narrow` and `instance_norm` that keep their arguments in an engine."""
+"""Spellings of `istft`, `narrow`, `as_tensor` and others that keep their arguments in an engine."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,7 +46,39 @@ def _instance_norm(
     return F.instance_norm(input, running_mean, running_var, weight, bias, *settings)
 
 
+def _varies(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_varies, data))
+    return isinstance(data, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _listed(data: Any) -> Any:
+    """Export does not look for symbols in a `torch.Size`."""
+    return list(map(_listed, data)) if isinstance(data, list | tuple) else data
+
+
+def _from_sizes(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A function like `as_tensor`, through `torch.tensor`, which alone keeps a size symbolic."""
+
+    def call(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not _varies(data):
+            return make(data, *args, **kwargs)
+        given = dict(zip(("dtype", "device"), args, strict=False)) | kwargs
+        return torch.tensor(_listed(data), dtype=given.get("dtype"), device=given.get("device"))
+
+    return call
+
+
+def _new_tensor(input: Tensor, data: Any, **kwargs: Any) -> Tensor:
+    if not _varies(data):
+        return input.new_tensor(data, **kwargs)
+    dtype, device = kwargs.get("dtype") or input.dtype, kwargs.get("device", input.device)
+    return torch.tensor(_listed(data), dtype=dtype, device=device)
+
+
 SPELLINGS: dict[Any, Callable[..., Any]] = {
+    **{make: _from_sizes(make) for make in (torch.tensor, torch.as_tensor, torch.asarray)},
+    Tensor.new_tensor: _new_tensor,
     torch.istft: _istft,
     Tensor.istft: _istft,
     torch.narrow: _narrow,

@@ -127,9 +127,39 @@ class SizeLayers:
             return self._real(expr.args[0])
         if kind == "OpaqueUnaryFn_sqrt":
             return net.unary(Unary.SQRT, self._real(expr.args[0]))
+        if (quotient := self._quotient(expr)) is not None:
+            return quotient
         if kind in _REAL_CHAINS:
             return self._chain(_REAL_CHAINS[kind], [self._real(arg) for arg in expr.args])
         raise Unsupported(f"the number {expr} cannot be computed in an engine")
+
+    def _quotient(self, expr: Any) -> Tensor | None:
+        """A ratio of integers, as its whole part and its remainder.
+
+        Python computes it in float64. In float32 it could land on the other side of a whole
+        number, which a `ceil` of the result would show.
+        """
+        if any(float(_as_ratio(each)) != float(each) for each in expr.atoms(sympy.Float)):
+            return None
+        try:
+            parts = _as_ratio(expr).as_numer_denom()
+        except Unsupported:
+            return None
+        dividend, divisor = (Size(part, self._net.ranges) for part in parts)
+        largest = max(dividend.max, -dividend.min)
+        if divisor.min < 1 or largest < 2 or max(largest, divisor.max) >= 2**62:
+            return None
+
+        def of(size: Size) -> Tensor:
+            whole, rest, by = (
+                self._integer(each.expr).to(torch.float32)
+                for each in (size // divisor, size % divisor, divisor)
+            )
+            return whole + self._net.elementwise(Elementwise.DIV, rest, by)
+
+        if dividend.min >= 0:
+            return of(dividend)
+        return of(dividend.at_least(0)) - of((-dividend).at_least(0))
 
 
 def _as_ratio(expr: Any) -> Any:

@@ -63,3 +63,34 @@ def test_chunks_of_a_padded_length_have_a_plain_size():
     compiled = check(model, (poros.Input(min=(2, 9, 3), max=(3, 40, 3)),))
     for x in (torch.randn(2, length, 3) for length in (15, 16, 17, 33)):
         assert_close(compiled(x), model(x))
+
+
+def test_tensors_made_from_sizes_that_vary():
+    def model(x):
+        rows, columns = x.shape
+        return [
+            x * x.new_tensor([[columns, 1], [rows, 2.5]]).prod(),
+            x + x.new_tensor(x.shape, dtype=torch.int32)[1] // 2,
+            x + torch.as_tensor(columns / 3, device=x.device).ceil(),
+            x + torch.as_tensor((rows, columns / 4), dtype=torch.int64, device=x.device)[1],
+            x + torch.asarray(columns, device=x.device),
+            torch.tensor(x.shape, device=x.device),
+            x.new_tensor([1, 2]) * x.sum(),
+        ]
+
+    check(model, (poros.Input(min=(1, 2), opt=(2, 50), max=(4, 401)),))
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [lambda n: 147 * n / 160, lambda n: n * 0.1, lambda n: (n - 960_100) / 7, lambda n: 9e6 / n],
+    ids=["resampled", "tenth", "signed", "inverse"],
+)
+def test_a_scaled_size_rounds_as_in_float64(scaled):
+    def model(x):
+        return torch.as_tensor(scaled(x.shape[0]), device=x.device).ceil() + x[0]
+
+    compiled = check(model, (poros.Input(min=(2,), opt=(500,), max=(1_000_000,)),))
+    for size in (*range(10, 200, 10), 960_024, 960_030, 960_061, 960_093, 960_107):
+        x = torch.zeros(size)
+        assert compiled(x).item() == model(x).item()
