@@ -76,9 +76,23 @@ def _new_tensor(input: Tensor, data: Any, **kwargs: Any) -> Tensor:
     return torch.tensor(_listed(data), dtype=dtype, device=device)
 
 
+def _linspace(start: Any, end: Any, steps: Any, **kwargs: Any) -> Tensor:
+    """`linspace`, whose schema would fix a count of `steps` that varies."""
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    has_plain_ends = not any(isinstance(each, Tensor | complex) for each in (start, end))
+    if not (_varies(steps) and has_plain_ends and dtype in (torch.float32, torch.float64)):
+        return torch.linspace(start, end, steps, **kwargs)
+    gaps = torch.sym_max(steps - 1, 1)
+    taken = torch.arange(steps, dtype=dtype, device=kwargs.get("device"))
+    step = (end - start) / gaps
+    # From the nearer end, so that both ends are met exactly.
+    return torch.where(taken * 2 < gaps, taken * step + start, (taken - gaps) * step + end)
+
+
 SPELLINGS: dict[Any, Callable[..., Any]] = {
     **{make: _from_sizes(make) for make in (torch.tensor, torch.as_tensor, torch.asarray)},
     Tensor.new_tensor: _new_tensor,
+    torch.linspace: _linspace,
     torch.istft: _istft,
     Tensor.istft: _istft,
     torch.narrow: _narrow,

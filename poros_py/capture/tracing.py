@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, Node
 
-from poros_py.capture import eager_paths
+from poros_py.capture import eager_paths, size_arithmetic
 from poros_py.capture.carrying import Carrier
 from poros_py.capture.conversions import converts, symbolic_conversions
 from poros_py.capture.fixed_sizes import fixed_size
@@ -73,6 +73,7 @@ class Tracer:
         self._may_convert_by_choice = True
         """Symbolic conversions spare a graph for each size. They are given up if a trace fails."""
         self._converts_by_choice = False
+        self._has_symbolic_sqrt = False
         self._size_buffers = size_buffers(source.traceable)
         self.stops_at_fixed_size = True
         """Whether a trace raises `FixedSize` where it finds one."""
@@ -169,15 +170,18 @@ class Tracer:
         return True
 
     def _starts_converting_symbolically(self, error: PorosError, session: Session) -> bool:
-        """Whether to try again, as the trace may have stopped at `int`, `float` or `len`."""
+        """Whether to try again, as the trace may have stopped at `int`, `len` or `math.sqrt`."""
         cause = error.__cause__
         cause = cause.__cause__ if isinstance(cause, _Failure) else cause
-        if self._converts_symbolically or not (session.fixed or _needs_values(cause)):
+        if not (session.fixed or _needs_values(cause)):
             return False
         frames = traceback.walk_tb(cause.__traceback__ if cause else None)
         codes = [x.f_code for x, _ in frames if origin.is_users_file(x.f_code.co_filename)]
-        self._converts_symbolically = any(map(converts, codes[-1:]))
-        return self._converts_symbolically
+        before = self._converts_symbolically, self._has_symbolic_sqrt
+        for code in codes[-1:]:
+            self._converts_symbolically |= converts(code)
+            self._has_symbolic_sqrt |= bool(session.fixed) and {"math", "sqrt"} <= {*code.co_names}
+        return before != (self._converts_symbolically, self._has_symbolic_sqrt)
 
     def _stop_answering_as_in_eager(self, error: PorosError) -> None:
         """Raises the error, unless the model has a path for tracing that is yet to be tried."""
@@ -278,6 +282,8 @@ class Tracer:
             settled_quantizers(reachable),
             eager_paths.answering_as_in_eager(reachable) if self._asks else nullcontext(),
             symbolic_conversions(reachable) if self._converts_symbolically else nullcontext(),
+            size_arithmetic.more_methods(),
+            size_arithmetic.symbolic_sqrt() if self._has_symbolic_sqrt else nullcontext(),
         ):
             return torch.export.export(root, examples, dynamic_shapes=dynamic_shapes, strict=False)
 

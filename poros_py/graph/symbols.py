@@ -68,6 +68,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "TruncToInt": math.trunc,
     "FloorToInt": math.floor,
     "CeilToInt": math.ceil,
+    "RoundToInt": round,
+    "Abs": abs,
     "Max": max,
     "Min": min,
     "Equality": operator.eq,

@@ -35,7 +35,7 @@ _REAL_CHAINS = {
     "Pow": Elementwise.POW,
     "FloatPow": Elementwise.POW,
 }
-_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt")
+_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt")
 
 
 class SizeLayers:
@@ -93,6 +93,9 @@ class SizeLayers:
             return dividend - net.elementwise(Elementwise.FLOOR_DIV, dividend, divisor) * divisor
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
             return self._chain(Elementwise.PROD, [self._integer(expr.args[0])] * int(expr.args[1]))
+        if kind == "Abs" and expr.args[0].is_integer:
+            signed = [self._integer(expr.args[0]), self._integer(-expr.args[0])]
+            return self._chain(Elementwise.MAX, signed)
         if kind in _ROUNDINGS:
             return self._integer(self._as_integer_division(expr).expr)
         raise Unsupported(f"the size {expr} cannot be computed in an engine")
@@ -107,8 +110,8 @@ class SizeLayers:
         """
         ratio = _as_ratio(rounded.args[0])
         dividend, divisor = (Size(part, self._net.ranges) for part in ratio.as_numer_denom())
-        up = type(rounded).__name__ == "CeilToInt"
-        candidate = (dividend + divisor - 1 if up else dividend) // divisor
+        offsets = {"CeilToInt": divisor - 1, "RoundToInt": divisor // 2}
+        candidate = (dividend + offsets.get(type(rounded).__name__, 0)) // divisor
         symbols = list(rounded.free_symbols)
         spans = [range(self._net.ranges[s].min, self._net.ranges[s].max + 1) for s in symbols]
         if math.prod(map(len, spans)) <= 5 * MAX_ENUMERATED:

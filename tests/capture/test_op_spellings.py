@@ -94,3 +94,14 @@ def test_a_scaled_size_rounds_as_in_float64(scaled):
     for size in (*range(10, 200, 10), 960_024, 960_030, 960_061, 960_093, 960_107):
         x = torch.zeros(size)
         assert compiled(x).item() == model(x).item()
+
+
+def test_linspace_with_a_count_that_varies():
+    def model(x):
+        width = x.shape[0]
+        grid = torch.linspace(-1, 1, steps=width, device=x.device)
+        return x * grid, x[torch.linspace(0, width - 1, width, device=x.device).long()]
+
+    compiled = check(model, (poros.Input(min=(1,), opt=(50,), max=(500,)),))
+    for width in (1, 2, 42, 48, 50, 99, 108):
+        assert_close(compiled(x := torch.randn(width)), model(x))

@@ -1,5 +1,8 @@
 """`int`, `float` and `len` of sizes and of values, and loops over a size."""
 
+import math
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -20,6 +23,30 @@ def test_a_size_stays_dynamic_through_int_float_and_len():
     compiled = poros.compile(model, (LENGTH,), fallback=False)
     assert model.__code__ is code and len(compiled.report.engines) == 1
     assert_close(compiled(x := torch.randn(37, 4)), model(x))
+
+
+def test_arithmetic_on_a_size():
+    def model(x):
+        length = x.shape[0]
+        whole, rest = divmod(length, 7)
+        scaled = x / math.sqrt(length) + x * np.sqrt(length / 2) + divmod(900, length)[1]
+        return scaled[: round(length / 3)] * whole + rest * abs(length - 40) / math.sqrt(4)
+
+    sqrt = math.sqrt
+    compiled = poros.compile(model, (LENGTH,), fallback=False)
+    assert len(compiled.report.engines) == 1
+    assert math.sqrt is sqrt and not hasattr(torch.SymInt, "__divmod__")
+    for length in (37, 38, 39, 44):
+        assert_close(compiled(x := torch.randn(length, 4)), model(x), rtol=1e-5, atol=1e-3)
+
+
+def test_the_root_of_a_size_with_few_values_is_a_size():
+    def model(x):
+        side = int(math.sqrt(x.shape[0]))
+        return x[: side * side].reshape(side, side, 4).sum(0)
+
+    compiled = poros.compile(model, (poros.Input(min=(8, 4), max=(9, 4)),), fallback=False)
+    assert_close(compiled(x := torch.randn(9, 4)), model(x))
 
 
 def test_len_of_a_size_with_few_values_takes_one_engine():
