@@ -1,4 +1,4 @@
-"""Spellings of `istft`, `narrow`, `as_tensor` and others that keep their arguments in an engine."""
+"""Spellings of `istft`, `narrow` and `instance_norm` that keep their arguments in an engine."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,53 +46,7 @@ def _instance_norm(
     return F.instance_norm(input, running_mean, running_var, weight, bias, *settings)
 
 
-def _varies(data: Any) -> bool:
-    if isinstance(data, list | tuple):
-        return any(map(_varies, data))
-    return isinstance(data, torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-def _listed(data: Any) -> Any:
-    """Export does not look for symbols in a `torch.Size`."""
-    return list(map(_listed, data)) if isinstance(data, list | tuple) else data
-
-
-def _from_sizes(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A function like `as_tensor`, through `torch.tensor`, which alone keeps a size symbolic."""
-
-    def call(data: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not _varies(data):
-            return make(data, *args, **kwargs)
-        given = dict(zip(("dtype", "device"), args, strict=False)) | kwargs
-        return torch.tensor(_listed(data), dtype=given.get("dtype"), device=given.get("device"))
-
-    return call
-
-
-def _new_tensor(input: Tensor, data: Any, **kwargs: Any) -> Tensor:
-    if not _varies(data):
-        return input.new_tensor(data, **kwargs)
-    dtype, device = kwargs.get("dtype") or input.dtype, kwargs.get("device", input.device)
-    return torch.tensor(_listed(data), dtype=dtype, device=device)
-
-
-def _linspace(start: Any, end: Any, steps: Any, **kwargs: Any) -> Tensor:
-    """`linspace`, whose schema would fix a count of `steps` that varies."""
-    dtype = kwargs.get("dtype") or torch.get_default_dtype()
-    has_plain_ends = not any(isinstance(each, Tensor | complex) for each in (start, end))
-    if not (_varies(steps) and has_plain_ends and dtype in (torch.float32, torch.float64)):
-        return torch.linspace(start, end, steps, **kwargs)
-    gaps = torch.sym_max(steps - 1, 1)
-    taken = torch.arange(steps, dtype=dtype, device=kwargs.get("device"))
-    step = (end - start) / gaps
-    # From the nearer end, so that both ends are met exactly.
-    return torch.where(taken * 2 < gaps, taken * step + start, (taken - gaps) * step + end)
-
-
 SPELLINGS: dict[Any, Callable[..., Any]] = {
-    **{make: _from_sizes(make) for make in (torch.tensor, torch.as_tensor, torch.asarray)},
-    Tensor.new_tensor: _new_tensor,
-    torch.linspace: _linspace,
     torch.istft: _istft,
     Tensor.istft: _istft,
     torch.narrow: _narrow,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from poros_py.capture import op_spellings, quantized
+from poros_py.capture import op_spellings, quantized, size_spellings
 from poros_py.errors import PorosError
 from poros_py.frontends.stand_ins import depends_on_data
 from poros_py.graph.origin import current_location
@@ -207,7 +207,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
     for owner in (torch, torch.Tensor)
 }
 
-_SPELLINGS.update({**op_spellings.SPELLINGS, **quantized.SPELLINGS})
+_SPELLINGS.update({**op_spellings.SPELLINGS, **size_spellings.SPELLINGS, **quantized.SPELLINGS})
 _SPELLINGS[torch.Tensor.__getitem__] = _indexed
 _SPELLINGS[torch.Tensor.__setitem__] = _assign
 _DATA: Any = torch.Tensor.data

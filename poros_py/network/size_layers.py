@@ -110,8 +110,10 @@ class SizeLayers:
         """
         ratio = _as_ratio(rounded.args[0])
         dividend, divisor = (Size(part, self._net.ranges) for part in ratio.as_numer_denom())
-        offsets = {"CeilToInt": divisor - 1, "RoundToInt": divisor // 2}
-        candidate = (dividend + offsets.get(type(rounded).__name__, 0)) // divisor
+        kind = type(rounded).__name__
+        if kind == "RoundToInt":  # A half goes to the even neighbour.
+            dividend, divisor = dividend * 2 + divisor - 1 + dividend // divisor % 2, divisor * 2
+        candidate = (dividend + divisor - 1 if kind == "CeilToInt" else dividend) // divisor
         symbols = list(rounded.free_symbols)
         spans = [range(self._net.ranges[s].min, self._net.ranges[s].max + 1) for s in symbols]
         if math.prod(map(len, spans)) <= 5 * MAX_ENUMERATED:

@@ -1,0 +1,72 @@
+"""Dynamic sizes as the arguments of functions that export would fix them for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import poros_py as poros
+from poros_py.testing import check
+
+
+def test_tensors_made_from_sizes_that_vary():
+    def model(x):
+        rows, columns = x.shape
+        return [
+            x * x.new_tensor([[columns, 1], [rows, 2.5]]).prod(),
+            x + x.new_tensor(x.shape, dtype=torch.int32)[1] // 2,
+            x + torch.as_tensor(columns / 3, device=x.device).ceil(),
+            x + torch.as_tensor((rows, columns / 4), dtype=torch.int64, device=x.device)[1],
+            x + torch.asarray(columns, device=x.device),
+            torch.tensor(x.shape, device=x.device),
+            x.new_tensor([1, 2]) * x.sum(),
+        ]
+
+    check(model, (poros.Input(min=(1, 2), opt=(2, 50), max=(4, 401)),))
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [lambda n: 147 * n / 160, lambda n: n * 0.1, lambda n: (n - 960_100) / 7, lambda n: 9e6 / n],
+    ids=["resampled", "tenth", "signed", "inverse"],
+)
+def test_a_scaled_size_rounds_as_in_float64(scaled):
+    def model(x):
+        return torch.as_tensor(scaled(x.shape[0]), device=x.device).ceil() + x[0]
+
+    compiled = check(model, (poros.Input(min=(2,), opt=(500,), max=(1_000_000,)),))
+    for size in (*range(10, 200, 10), 960_024, 960_030, 960_061, 960_093, 960_107):
+        x = torch.zeros(size)
+        assert compiled(x).item() == model(x).item()
+
+
+def test_linspace_with_a_count_that_varies():
+    def model(x):
+        width = x.shape[0]
+        grid = torch.linspace(-1, 1, steps=width, device=x.device)
+        return x * grid, x[torch.linspace(0, width - 1, width, device=x.device).long()]
+
+    compiled = check(model, (poros.Input(min=(1,), opt=(50,), max=(500,)),))
+    for width in (1, 2, 42, 48, 50, 99, 108):
+        assert_close(compiled(x := torch.randn(width)), model(x))
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("rank", [2, 3])
+def test_affine_grid_at_the_size_of_an_input(rank, align_corners):
+    def model(x, theta):
+        return F.affine_grid(theta, x.shape, align_corners=align_corners)
+
+    sizes = {"min": (2, 3, 2), "opt": (3, 4, 5), "max": (6, 7, 8)}
+    image = poros.Input(**{key: (2, 1, *each[:rank]) for key, each in sizes.items()})
+    check(model, (image, torch.randn(2, rank, rank + 1)))
+
+
+def test_the_peak_of_a_centre_crop():
+    def model(x):
+        top, left = (round((size - 4) / 2.0) for size in x.shape)
+        return x[top : top + 4, left : left + 4] * 2, torch.unravel_index(x.argmax(), x.shape)
+
+    compiled = check(model, (poros.Input(min=(4, 4), opt=(9, 12), max=(40, 40)),))
+    for shape in ((5, 7), (9, 11), (6, 13)):
+        assert_close(compiled(x := torch.randn(shape)), model(x))
