@@ -1,0 +1,28 @@
+import math
+
+import torch
+from torch.testing import assert_close
+
+import poros_py as poros
+from poros_py.testing import check
+
+LENGTH = poros.Input(min=(2, 2, 3), opt=(2, 13, 3), max=(4, 40, 3))
+
+
+def padded(x):
+    batch, extra = x.shape[0], -x.shape[1] % 8
+    after = torch.cat([x, x.new_zeros(batch, extra, 3)], 1)
+    before = torch.cat([x.new_full((batch, extra, 3), -math.inf), x], dim=-2)
+    mask = torch.cat([x[..., 0] > 0, x.new_ones(batch, extra, dtype=torch.bool)], -1)
+    return after, before, mask
+
+
+def test_a_cat_with_filler_that_may_be_empty():
+    compiled = check(padded, (LENGTH,))
+    for length in (7, 8, 9, 16):
+        assert_close(compiled(x := torch.randn(3, length, 3)), padded(x))
+
+
+def test_torch_ops_still_names_the_cat():
+    compiled = poros.compile(padded, (LENGTH,), torch_ops=["aten.cat"])
+    assert sum("torch_ops" in each.reason for each in compiled.report.fallbacks) == 3
