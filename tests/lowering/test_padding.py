@@ -25,4 +25,4 @@ def test_a_cat_with_filler_that_may_be_empty():
 
 def test_torch_ops_still_names_the_cat():
     compiled = poros.compile(padded, (LENGTH,), torch_ops=["aten.cat"])
-    assert sum("torch_ops" in each.reason for each in compiled.report.fallbacks) == 3
+    assert len({x.source for x in compiled.report.fallbacks if "torch_ops" in x.reason}) == 3
