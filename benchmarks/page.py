@@ -11,6 +11,7 @@ RESULTS, PAGE, CHART = (
     ROOT / "docs/speed.md",
     ROOT / "docs/speed.svg",
 )
+MACHINE = "On one {gpu} with {cores} cores, PyTorch {torch} and TensorRT-RTX {tensorrt}.\n"
 HEADING = "### Results\n\n"
 OURS, PLAIN, GRAPHS = "poros_py", "Torch-TensorRT", "Torch-TensorRT with graphs"
 MODES = {OURS: OURS, "Eager": "Eager", PLAIN: PLAIN, GRAPHS: PLAIN, "Inductor": "Inductor"}
@@ -143,12 +144,18 @@ def generation(rows):
     return table(header, ([name, *cells(row)] for name, row in rows.items()))
 
 
+TABLES = {
+    "traffic": (traffic, "Milliseconds a call where shapes vary, and that over a static engine's"),
+    "generation": (generation, "`generate` for a Llama of 1.1B parameters, in fp16 at batch 1"),
+    "own": (own, "What our options cost, the host's time for a call, and PP-OCR"),
+}
+
+
 def section(results):
-    peers = results["peers"]["rows"]
+    peers, machine = results["peers"]["rows"], results["peers"]["machine"]
     others = {name: row for name, row in peers.items() if name.rpartition(", ")[0] in OTHERS}
-    machine = "On one {gpu} with {cores} cores, PyTorch {torch} and TensorRT-RTX {tensorrt}.\n"
     parts = [
-        machine.format(**results["peers"]["machine"]),
+        MACHINE.format(**machine),
         summary({name: row for name, row in peers.items() if name not in others}),
         *(["The same for the other kinds of model:\n", summary(others)] if others else []),
         f"![Each peer's latency over poros_py's]({CHART.name})\n",
@@ -157,15 +164,12 @@ def section(results):
         f"Seconds to compile, and MiB held by {OURS}, {PLAIN}, {GRAPHS} and Inductor:\n",
         costs(peers),
     ]
-    if "traffic" in results:
-        parts += ["Milliseconds a call where shapes vary, and that over a static engine's:\n"]
-        parts += [traffic(results["traffic"]["rows"])]
-    if "generation" in results:
-        parts += ["`generate` for a Llama of 1.1B parameters, in fp16 at batch 1:\n"]
-        parts += [generation(results["generation"]["rows"])]
-    if "own" in results:
-        parts += ["What our options cost, the host's time for a call, and PP-OCR:\n"]
-        parts += [own(results["own"]["rows"])]
+    for part, (render, title) in TABLES.items():
+        if part in results:
+            if results[part]["machine"] != machine:
+                machine = results[part]["machine"]
+                parts += [f"The rest is from another run. {MACHINE.format(**machine)}"]
+            parts += [f"{title}:\n", render(results[part]["rows"])]
     return "\n".join(parts)
 
 

@@ -3,7 +3,9 @@
 import gc
 import itertools
 import math
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -333,14 +335,20 @@ def test_two_wide_pointwise_convolutions(monkeypatch):
     assert seconds() < 3 * apart + 3
 
 
-@reproduces("KERNELS_ARE_NEVER_UNLOADED")
-def test_loading_an_engine_again_and_again():
+def growth_over_compiles():
     model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.SiLU()).half(), torch.randn(1, 8, 9, 9).half()
     held = []
     for _ in range(16):
         poros.compile(model, (x,), cache=False, verify=False)
         held.append(resident_megabytes())
-    assert held[-1] - held[3] < 2
+    return held[-1] - held[3]
+
+
+@reproduces("KERNELS_ARE_NEVER_UNLOADED")
+def test_loading_an_engine_again_and_again():
+    # In a new process, where no memory that earlier tests freed can hide the growth.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(growth_over_compiles).result() < 2
 
 
 @reproduces("CONTEXT_GROWS_WITH_SHAPES")
