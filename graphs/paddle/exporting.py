@@ -31,7 +31,8 @@ DETECTORS = {
     "rtdetr_r18": (
         "rtdetr/rtdetr_r18vd_6x_coco",
         640,
-        {"score_head": (-4, 1.5), r"bbox_head.*layers\.2": (0, 0.2)},
+        # Each layer samples where the last moved its boxes, so larger moves magnify rounding.
+        {"score_head": (-4, 1.5), r"bbox_head.*layers\.2": (0, 0.03), "sampling_offsets": (0, 0.1)},
     ),
     "ssd_mobilenet_v1": ("ssd/ssd_mobilenet_v1_300_120e_voc", 300, {}),
 }
