@@ -13,6 +13,7 @@ import transformers.modeling_utils  # Once, before the forks: it takes seconds.
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from graphs.models.case import Case
+from graphs.models.transformers_arguments import ARGUMENTS
 from graphs.models.transformers_configs import CUTS, Cut, small_config
 from graphs.models.transformers_inputs import input_makers
 
@@ -38,6 +39,8 @@ def cases(name: str) -> Iterator[Callable[[], Case]]:
         if count > MAX_PARAMETERS:
             raise ValueError(f"it still has {count / 1e6:.0f}M parameters when it is cut")
         models[cut] = kind(config).float().eval()
+        if name in ARGUMENTS:
+            return Case(models[cut], functools.partial(ARGUMENTS[name], config))
         return Case(models[cut], *input_makers(models[cut], is_whole=True))
 
     yield from (functools.partial(whole, cut) for cut in CUTS)
