@@ -1,9 +1,7 @@
 """Python loops as Paddle saves them: tensor arrays, and variables that a loop sets first."""
 
-import importlib
 from dataclasses import replace
 
-from graphs.paddle.block_arguments import copied_block_arguments
 from graphs.paddle.samples import Catalogue, dynamic_input, normal, weight
 from poros_py.testing.paddle import PaddleCase, record
 
@@ -160,6 +158,5 @@ for _function, _input in {
 ASSERTING = CASES[-1]
 
 if __name__ == "__main__":
-    with copied_block_arguments(importlib.import_module("paddle")):
-        for _case in CASES:
-            record(replace(_case, recorder=None))
+    for _case in CASES:
+        record(replace(_case, recorder=None))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from poros_py.capture.reachable import Reachable
-from poros_py.graph.switches import Setting, Switch
+from poros_py.graph.switches import Setting, Switch, attribute
 from poros_py.graph.torch_private import is_recording
 
 
@@ -20,7 +20,7 @@ def replacing(owner: Any, name: str, replacement: Callable[..., Any]) -> Setting
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    return Setting(lambda: getattr(owner, name), functools.partial(setattr, owner, name), either)
+    return attribute(owner, name, either)
 
 
 class Replacements:

@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import (
 from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions as size_functions
 
-from poros_py.graph.switches import Setting, Switch
+from poros_py.graph.switches import Switch, attribute
 from poros_py.graph.torch_private import shape_env
 
 CAUSAL_MASK_DETECTOR = (torch.nn.modules.transformer, "_detect_is_causal_mask")
@@ -106,15 +106,11 @@ class _SympyForSizes:
         return sympy.simplify(expr.xreplace(names)).xreplace({v: k for k, v in names.items()})
 
 
-def _attribute(owner: Any, name: str, value: Any) -> Setting:
-    return Setting(lambda: getattr(owner, name), functools.partial(setattr, owner, name), value)
-
-
 export_repairs = Switch(
-    _attribute(torch.backends.cudnn, "set_flags", _set_cudnn_enabled),
-    _attribute(size_functions, "sympy", _SympyForSizes()),
+    attribute(torch.backends.cudnn, "set_flags", _set_cudnn_enabled),
+    attribute(size_functions, "sympy", _SympyForSizes()),
     # Custom ops written as torchvision's NMS is would assert that they give at least 2 results.
-    _attribute(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
+    attribute(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
 ).held
 """Repairs what would make `torch.export` fail, or assume too much."""
 

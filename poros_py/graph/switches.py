@@ -1,5 +1,6 @@
 """Holds PyTorch's process-wide settings at other values, for any number of threads at once."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,18 @@ class Setting(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], Any]
     value: Any
+
+
+def attribute(owner: Any, name: str, value: Any) -> Setting:
+    """An attribute of the owner itself. One that it inherits or lacks is deleted afterwards."""
+
+    def write(new: Any) -> None:
+        if new is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, new)
+
+    return Setting(functools.partial(vars(owner).get, name), write, value)
 
 
 class Switch:

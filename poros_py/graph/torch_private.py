@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from poros_py.graph.switches import Setting, Switch
+from poros_py.graph.switches import Setting, Switch, attribute
 
 __all__ = [
     "FakeTensorMode",
@@ -162,15 +162,36 @@ def on_traced_node(visit: Callable[[torch.fx.Node], None]) -> None:
     tracer.create_node = create_and_visit
 
 
-def _ieee(kernel: str) -> Setting:
-    return Setting(
-        functools.partial(torch._C._get_fp32_precision_getter, "cuda", kernel),
-        functools.partial(torch._C._set_fp32_precision_setter, "cuda", kernel),
-        "ieee",
-    )
+_KERNELS = [*(("cuda", op) for op in ("all", "conv", "rnn", "matmul")), ("mkldnn", "matmul")]
+Precisions = tuple[bool, str, list[str]]
+"""The older flags for cuDNN and for matmuls, and the `fp32_precision` of each of `_KERNELS`."""
 
 
-true_float32 = Switch(_ieee("conv"), _ieee("rnn"), _ieee("matmul")).held
+def _take_precisions() -> Precisions:
+    """Changes the newer flags, since the older cannot be read while the two disagree."""
+    kernels = [torch._C._get_fp32_precision_getter(*kernel) for kernel in _KERNELS]
+    for kernel in _KERNELS:
+        torch._C._set_fp32_precision_setter(*kernel, "ieee")
+    try:
+        cudnn_tf32 = torch._C._get_cudnn_allow_tf32()
+    except RuntimeError:
+        cudnn_tf32 = True
+    return cudnn_tf32, torch.get_float32_matmul_precision(), kernels
+
+
+def _set_precisions(precisions: Precisions) -> None:
+    cudnn_tf32, matmul, kernels = precisions
+    torch._C._set_cudnn_allow_tf32(cudnn_tf32)
+    torch.set_float32_matmul_precision(matmul)
+    for kernel, precision in zip(_KERNELS, kernels, strict=True):
+        torch._C._set_fp32_precision_setter(*kernel, "none")  # What was inherited stays so.
+        if torch._C._get_fp32_precision_getter(*kernel) != precision:
+            torch._C._set_fp32_precision_setter(*kernel, precision)
+
+
+true_float32 = Switch(
+    Setting(_take_precisions, _set_precisions, (False, "highest", ["ieee"] * len(_KERNELS)))
+).held
 """Stops PyTorch's own GPU kernels from using TF32, which cuDNN does by default."""
 without_cudnn = Switch(
     Setting(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
@@ -179,8 +200,7 @@ without_cudnn = Switch(
 
 
 def _silence(name: str) -> Setting:
-    log = logging.getLogger(name)
-    return Setting(lambda: log.disabled, functools.partial(setattr, log, "disabled"), True)
+    return attribute(logging.getLogger(name), "disabled", True)
 
 
 quiet_fake_failures = Switch(

@@ -26,6 +26,7 @@ from torch import Tensor
 
 from poros_py.compiled import CompiledModel
 from poros_py.errors import PorosError
+from poros_py.frontends.paddle.block_arguments import copied_block_arguments
 from poros_py.frontends.paddle.legacy import convert
 from poros_py.graph.inputs import Input
 from poros_py.testing.checking import assert_matches, check
@@ -107,7 +108,8 @@ def recorded(name: str, write: Callable[[Any, Path], None]) -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
             paddle = importlib.import_module("paddle")
             paddle.set_device("cpu")
-            write(paddle, Path(draft))
+            with copied_block_arguments(paddle):
+                write(paddle, Path(draft))
             folder.mkdir(exist_ok=True)
             for file in [each for each in Path(draft).rglob("*") if each.is_file()]:
                 target = folder / file.relative_to(draft)
@@ -193,6 +195,7 @@ def _static(paddle: Any, model: Path) -> Iterator[Any]:
     with ExitStack() as stack:
         if model.suffix == ".pdmodel":
             stack.enter_context(paddle.pir_utils.OldIrGuard())
+        stack.enter_context(copied_block_arguments(paddle))
         paddle.enable_static()
         stack.callback(paddle.disable_static)
         # Paddle notes writes in place under the program's address, which a later one may get.

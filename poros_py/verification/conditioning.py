@@ -6,15 +6,13 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from poros_py.graph.metadata import key_of
-from poros_py.graph.types import all_nodes
 from poros_py.graph.variant import Variant
-from poros_py.lowering import lowered_graph
 from poros_py.lowering.precision import multiplies
 from poros_py.options import Options
-from poros_py.overrides import Overrides
-from poros_py.verification.emulation import without_engines
+from poros_py.verification.emulation import InPyTorch, Op
 from poros_py.verification.judge import Judge
 from poros_py.verification.samples import SEED
 from poros_py.verification.trial import Trial
@@ -30,15 +28,9 @@ class Conditioning:
 
     def __init__(self, variant: Variant, options: Options, trial: Trial, judge: Judge) -> None:
         self._trial, self._judge = trial, judge
-        captured = Overrides().with_torch(map(key_of, all_nodes(variant.graph)), "")
-        graph = lowered_graph(variant, options, captured)[0]
-        products = list(filter(multiplies, all_nodes(graph)))
-        self._keys = sorted(set(map(key_of, products)))
-        self._start = 0
-        self._states: dict[int, torch.Tensor] = {}
-        ops = {x: functools.partial(self._disturbed, x.target, key_of(x)) for x in products}
-        self._executable = without_engines(graph, ops, variant, options, self._states)
-        self._generator = torch.Generator(self._executable.device)
+        self._model = InPyTorch(variant, options, self._wrap)
+        self._keys, self._start = self._model.keys, 0
+        self._generator = torch.Generator(self._model.device)
         self._end = max(self._keys, default=0) + 1
         self._undisturbed = self._result(self._end)
 
@@ -55,7 +47,11 @@ class Conditioning:
     def _result(self, start: int, seed: int = SEED) -> Any:
         self._start = start
         self._generator.manual_seed(seed)
-        return self._trial.emulated(self._executable, self._states.values())
+        return self._model.result(self._trial)
+
+    def _wrap(self, node: Node) -> Op | None:
+        disturbed = functools.partial(self._disturbed, node.target, key_of(node))
+        return disturbed if multiplies(node) else None
 
     def _disturbed(self, op: Any, key: int, /, *args: Any, **kwargs: Any) -> Any:
         y = op(*args, **kwargs)

@@ -109,10 +109,29 @@ class Emulator:
         return graph, dict(zip(all_nodes(self._graph), all_nodes(graph), strict=True))
 
     def _executable(self, graph: Graph, ops: Mapping[Node, Op]) -> Executable:
-        return without_engines(graph, ops, self._variant, self._options, self._states)
+        return _without_engines(graph, ops, self._variant, self._options, self._states)
 
 
-def without_engines(
+class InPyTorch:
+    """The captured graph in its own dtypes. `wrap` may give what to call in place of an op."""
+
+    def __init__(
+        self, variant: Variant, options: Options, wrap: Callable[[Node], Op | None]
+    ) -> None:
+        captured = Overrides().with_torch(map(key_of, all_nodes(variant.graph)), "")
+        graph = lowered_graph(variant, options, captured)[0]
+        ops = {node: op for node in all_nodes(graph) if (op := wrap(node))}
+        self.keys = sorted(set(map(key_of, ops)))
+        """Those of the wrapped ops."""
+        self._states: dict[int, torch.Tensor] = {}
+        self._executable = _without_engines(graph, ops, variant, options, self._states)
+        self.device = self._executable.device
+
+    def result(self, trial: Trial) -> Any:
+        return trial.emulated(self._executable, self._states.values())
+
+
+def _without_engines(
     graph: Graph,
     ops: Mapping[Node, Op],
     variant: Variant,

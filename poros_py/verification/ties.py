@@ -13,10 +13,8 @@ from torch.fx import Node
 from poros_py.graph.metadata import key_of
 from poros_py.graph.types import all_nodes
 from poros_py.graph.variant import Variant
-from poros_py.lowering import lowered_graph
 from poros_py.options import Options
-from poros_py.overrides import Overrides
-from poros_py.verification.emulation import without_engines
+from poros_py.verification.emulation import InPyTorch, Op
 from poros_py.verification.judge import Finding, Judge
 
 aten = torch.ops.aten
@@ -49,24 +47,19 @@ def deciding_ties(variant: Variant, options: Options, finding: Finding, judge: J
     if not keys:
         return []
     tied: set[int] = set()
+    is_stable = True
 
-    def stable(op: Any, key: int, /, *args: Any, **kwargs: Any) -> Any:
+    def ordered(op: Any, key: int, /, *args: Any, **kwargs: Any) -> Any:
         own, ours = op(*args, **kwargs), _STABLE[op](*args, **kwargs)
         if not torch.equal(*(x if isinstance(x, Tensor) else x[1] for x in (own, ours))):
             tied.add(key)
-        return ours
+        return ours if is_stable else own
 
-    def result(replaced: set[int]) -> Any:
-        graph = lowered_graph(variant, options, Overrides().with_torch(nodes, ""))[0]
-        ops = {
-            node: functools.partial(stable, node.target, key_of(node))
-            for node in all_nodes(graph)
-            if node.target in _STABLE and key_of(node) in replaced
-        }
-        states: dict[int, Tensor] = {}
-        executable = without_engines(graph, ops, variant, options, states)
-        return finding.trial.emulated(executable, states.values())
+    def wrap(node: Node) -> Op | None:
+        is_in_engine = node.target in _STABLE and key_of(node) in keys
+        return functools.partial(ordered, node.target, key_of(node)) if is_in_engine else None
 
-    in_order = result(keys)
-    is_decisive = tied and judge.excess(finding.trial, in_order, result(set())) > 1
+    model = InPyTorch(variant, options, wrap)
+    in_order, is_stable = model.result(finding.trial), False
+    is_decisive = tied and judge.excess(finding.trial, in_order, model.result(finding.trial)) > 1
     return [nodes[key] for key in sorted(tied)] if is_decisive else []

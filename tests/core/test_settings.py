@@ -10,6 +10,7 @@ from torch import nn
 
 import poros_py as poros
 from poros_py.builder import keys
+from poros_py.graph.torch_private import true_float32
 from poros_py.network.binding import LOGGER, trt
 from poros_py.runtime.float32 import without_tf32
 from poros_py.testing import assert_matches
@@ -55,6 +56,65 @@ def test_threads_compile_at_once():
     for compiled, model, x in results:
         assert_matches(compiled(x), model(x).detach())
     assert flags() == before
+
+
+class ReadsFlags(nn.Conv1d):
+    def forward(self, x):
+        torch.backends.cuda.matmul.allow_tf32, torch.get_float32_matmul_precision()
+        with torch.backends.cudnn.flags(enabled=False):
+            return super().forward(x).relu()
+
+
+CHOICES = {
+    "defaults": lambda: None,
+    "high": lambda: torch.set_float32_matmul_precision("high"),
+    "medium": lambda: torch.set_float32_matmul_precision("medium"),
+    "cublas": lambda: torch._C._set_cublas_allow_tf32(True),
+    "no cudnn tf32": lambda: torch._C._set_cudnn_allow_tf32(False),
+    "ieee": lambda: torch._C._set_fp32_precision_setter("generic", "all", "ieee"),
+    "tf32": lambda: torch._C._set_fp32_precision_setter("generic", "all", "tf32"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _default_flags_afterwards():
+    yield
+    torch._C._set_cudnn_allow_tf32(True)
+    torch.set_float32_matmul_precision("highest")
+    for flag in [("generic", "all"), ("cuda", "matmul"), ("mkldnn", "matmul")]:
+        torch._C._set_fp32_precision_setter(*flag, "none")
+
+
+def older_flags():
+    def read(getter):
+        try:
+            return getter()
+        except RuntimeError:
+            return "mixed"
+
+    getters = torch._C._get_cudnn_allow_tf32, torch._C._get_cublas_allow_tf32
+    return [*map(read, getters), read(torch.get_float32_matmul_precision)]
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_the_older_tf32_flags_can_be_read_and_are_put_back(choice):
+    CHOICES[choice]()
+    before = flags(), older_flags()
+    with true_float32():
+        assert older_flags() == [False, False, "highest"]
+        with torch.backends.cudnn.flags(enabled=False):
+            pass
+        assert flags()[2:] == ["ieee"] * 3
+    assert (flags(), older_flags()) == before
+
+
+@pytest.mark.parametrize("choice", ["defaults", "high"])
+def test_a_model_may_use_the_older_tf32_flags(choice, poros_device):
+    model, x = ReadsFlags(4, 4, 3).to(poros_device), torch.randn(2, 4, 9).to(poros_device)
+    expected = model(x).detach()
+    CHOICES[choice]()
+    assert_matches(poros.compile(model, (x,), fallback=False)(x), expected)
+    assert_matches(poros.optimize(model, lambda model: model(x))(x).detach(), expected)
 
 
 def test_each_thread_has_its_own_tensorrt_errors():
@@ -122,10 +182,7 @@ CALLS = {
 
 @pytest.fixture(params=["none", "tf32"])
 def matmul_flag(request):
-    before = torch.backends.cuda.matmul.fp32_precision
     torch.backends.cuda.matmul.fp32_precision = request.param
-    yield
-    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -39,9 +39,8 @@ def test_only_the_op_that_meets_ties_falls_back(x):
     compiled = poros.compile(model, (x,))
     assert_close(compiled(x.flip(1)), model(x.flip(1)), rtol=1e-4, atol=1e-4)
     tied = [each for each in compiled.report.fallbacks if "equal values" in each.reason]
-    assert ["topk(16)" in each.source for each in tied] == [True] * (
-        not keeps_equals_in_order(model, x)
-    )
+    assert len(tied) == (0 if keeps_equals_in_order(model, x) else 1)
+    assert all("topk(16)" in each.source for each in tied)
     assert sum("linear" in op for engine in compiled.report.engines for op in engine.ops) == 2
 
 

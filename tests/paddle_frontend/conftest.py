@@ -1,23 +1,11 @@
 import json
 import shutil
-from importlib.util import find_spec
 
 import pytest
 
-from graphs.paddle.block_arguments import copied_block_arguments
 from graphs.paddle.samples import dynamic_input
+from poros_py.frontends.paddle.block_arguments import copied_block_arguments
 from poros_py.testing.paddle import PaddleCase, is_replaying, record
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _loops_that_paddle_builds_safely():
-    if is_replaying() or find_spec("paddle") is None:
-        yield
-        return
-    import paddle
-
-    with copied_block_arguments(paddle):
-        yield
 
 
 def small_network(paddle, x):
@@ -58,4 +46,5 @@ def paddle():
         pytest.skip("needs Paddle itself")
     import paddle
 
-    return paddle
+    with copied_block_arguments(paddle):
+        yield paddle

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from poros_py.errors import PorosError
+from poros_py.frontends.paddle.block_arguments import copied_block_arguments
 from poros_py.frontends.source import DeclaredInput
 from poros_py.graph.types import dtype_name
 
@@ -30,7 +31,7 @@ def save_layer(layer: Any, inputs: Sequence[DeclaredInput] | None, target: Path)
         for each in inputs or ()
     ]
     try:
-        with _evaluating(layer):
+        with _evaluating(layer), copied_block_arguments(paddle):
             paddle.jit.save(layer, str(target.with_suffix("")), input_spec=specs or None)
     except Exception as error:  # Paddle runs the layer's own code, which may raise anything.
         cause = str(error).strip().rpartition("\n")[2].strip()
@@ -44,7 +45,7 @@ def run_layer(layer: Any, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
     """The layer's own result, by which verification notices what saving has changed."""
     paddle = sys.modules["paddle"]
     arguments = [paddle.from_dlpack(x.cpu().contiguous().clone()) for x in inputs]
-    with _evaluating(layer), paddle.no_grad():
+    with _evaluating(layer), copied_block_arguments(paddle), paddle.no_grad():
         results = paddle.utils.flatten(layer(*(x.to(paddle.get_device()) for x in arguments)))
     outputs = tuple(from_dlpack(y.detach().cpu()).clone() for y in results if y is not None)
     return outputs[0] if len(outputs) == 1 else outputs

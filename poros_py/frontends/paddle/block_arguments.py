@@ -5,19 +5,23 @@ gains a variable. If the loop's results are then put at the old address, pybind1
 object for one of them. Saving crashes, or raises "Not found key in IRMapping".
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
+
+from poros_py.graph.switches import Switch, attribute
 
 
-@contextmanager
-def copied_block_arguments(paddle: Any) -> Iterator[None]:
-    """Makes `Block.args` return copies, which own their memory."""
-    references = paddle.pir.Block.args
+def copied_block_arguments(paddle: Any) -> AbstractContextManager[None]:
+    """A scope in which `Block.args` returns copies, which own their memory."""
+    return _switch(paddle.pir.Block).held()
+
+
+@functools.cache
+def _switch(block_class: Any) -> Switch:
+    references = block_class.args
 
     def copies(block: Any) -> list[Any]:
         return [argument._clone() for argument in references(block)]
 
-    with mock.patch.object(paddle.pir.Block, "args", copies):
-        yield
+    return Switch(attribute(block_class, "args", copies))
