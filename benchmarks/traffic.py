@@ -1,5 +1,6 @@
 """Calls whose shapes vary: against a static engine and the peers, and what the ladder costs."""
 
+import contextlib
 import gc
 import random
 import statistics
@@ -58,7 +59,11 @@ def peer(name, kind):
     for each in traffic:
         compiled(*each)
     yield
-    found = [_traffic(contender.enter(mode, compiled), model, traffic) for mode in contender.modes]
+    plain, *others = contender.modes
+    found = [_traffic(contender.enter(plain, compiled), model, traffic)]
+    for mode in others:
+        with contextlib.suppress(RuntimeError):  # Torch-TensorRT cannot record a graph of BERT.
+            found.append(_traffic(contender.enter(mode, compiled), model, traffic))
     return min(found, key=lambda each: each["ms"])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from poros_py.network import Network, Tensor, Unsupported, converter, trt
+from poros_py.network.known_bugs import ATTENTION_LAYER_IS_UNSOUND
 
 aten = torch.ops.aten
 
@@ -76,6 +77,8 @@ def _fuses(query: Tensor, value: Tensor) -> bool:
 
 def _has_causal_kernel(net: Network, query: Tensor, keys: Tensor, values: Tensor) -> bool:
     """Whether to use the attention layer, which alone skips what a causal mask hides."""
+    if ATTENTION_LAYER_IS_UNSOUND.is_present:
+        return False
     if not _fuses(query, values) or net.accumulates_fp32 or not keys.ndim == values.ndim == 4:
         return False
     sizes = zip(query.shape, keys.shape, values.shape, strict=True)

@@ -35,6 +35,10 @@ READS_UNWRITTEN_MEMORY = Bug(
 )
 CAST_MATMUL_AFTER_LOOP = Bug("After a loop, an fp16 matmul between casts can be wrong")
 FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")
+ATTENTION_LAYER_IS_UNSOUND = Bug(
+    "The attention layer is wrong in a whole Llama, and fails to build beside other attention",
+    ("1.4",),
+)
 AVERAGE_MISCOUNTS_PADDING = Bug("Average pools that differ only in counting padding are merged")
 MAXIMUM_LOSES_NAN = Bug("MAX and MIN keep the first operand's NaN alone, or in fp16 the second's")
 POOLING_SKIPS_NAN = Bug("Max pooling skips NaN")

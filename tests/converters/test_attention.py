@@ -5,6 +5,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 
 import poros_py as poros
 from poros_py import Input
+from poros_py.network.known_bugs import ATTENTION_LAYER_IS_UNSOUND
 from poros_py.testing import assert_matches, check
 
 aten = torch.ops.aten
@@ -68,7 +69,8 @@ def test_a_long_causal_sequence_gets_the_attention_layer(length, width, built):
         return Input(min=(1, *shape), max=(2, *shape), dtype=torch.float16, names={0: "batch"})
 
     check(attend, (heads(4), heads(2), heads(2)))
-    assert "ATTENTION_INPUT" in {layer.type for layer in built[0].layers}
+    has_layer = "ATTENTION_INPUT" in {layer.type for layer in built[0].layers}
+    assert has_layer != ATTENTION_LAYER_IS_UNSOUND.is_present
     assert built[0].native is None  # So a worker built it.
 
 

@@ -17,6 +17,7 @@ import poros_py as poros
 from poros_py import Input, lowering, replay
 from poros_py.builder.keys import Settings
 from poros_py.builder.workers import Verdict, build_in_workers
+from poros_py.converters import attention
 from poros_py.graph.types import TensorType
 from poros_py.network import (
     Activation,
@@ -91,6 +92,15 @@ def test_a_float32_matmul():
     a, b = torch.randn(2, 64, 64)
     result = run(lambda net, a, b: net.add("matrix_multiply", a, PLAIN, b, PLAIN), a, b)
     assert_matches(result, a @ b, max_error=1e-5)
+
+
+@reproduces("ATTENTION_LAYER_IS_UNSOUND", needs_gpu=False)
+def test_the_attention_layer_beside_other_attention(monkeypatch):
+    def attend(q, k):
+        return [F.scaled_dot_product_attention(q, x, x, is_causal=True) for x in (q, k)]
+
+    monkeypatch.setattr(attention, "ATTENTION_LAYER_IS_UNSOUND", known_bugs.Bug("absent", ()))
+    check(attend, tuple(torch.randn(1, 2, length, 64).half() for length in (256, 300)))
 
 
 def every_rank(a, b):
