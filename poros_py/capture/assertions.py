@@ -6,20 +6,24 @@ does nothing but raise, so the trace takes the other, and each call checks that 
 
 import dis
 import functools
+import os
 from types import CodeType
 
 import sympy
+import torch
 
 from poros_py.capture.torch_private import assert_in_graph
 from poros_py.graph.origin import users_frame
 
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _ENDS = ("RETURN", "YIELD", "RERAISE")
+_DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__)
+"""They check their parameters and samples in this way."""
 
 
 def as_if_valid(question: sympy.Basic) -> sympy.Basic | None:
     """Answers a branch of the model's that would otherwise raise. None for any other question."""
-    frame = users_frame()
+    frame = users_frame(also=(_DISTRIBUTIONS,))
     needed = _needed(frame.f_code, frame.f_lasti) if frame else None
     if needed is None or not isinstance(question, sympy.logic.boolalg.Boolean):
         return None

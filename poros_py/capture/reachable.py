@@ -66,6 +66,16 @@ def _has_no_state_to_find(scope: Mapping[str, Any]) -> bool:
     return _is_library(scope.get("__name__")) or (is_installed and _TORCH_NAMES.isdisjoint(scope))
 
 
+def _pythons_containers() -> set[int]:
+    """The ids of the standard library's globals, such as `sys.modules`, which any code may import.
+
+    Putting one back after a trace would undo what Python did meanwhile, such as an import.
+    """
+    modules = filter(None, map(sys.modules.get, sys.stdlib_module_names))
+    values = (value for module in modules for value in list(vars(module).values()))
+    return {id(value) for value in values if type(value) in (dict, list, set)}
+
+
 def _parts_of(value: Any) -> tuple[str, ...]:
     """The attributes that a method or a wrapper of a function is made of."""
     is_cython = type(value).__name__ == "cython_function_or_method"
@@ -88,9 +98,10 @@ class Reachable:
         self._unnamed: dict[str, list[tuple[Holder, Any]]] = collections.defaultdict(list)
         self._queue: collections.deque[tuple[Any, Variable | None]] = collections.deque()
         self._queue.append((model, None))
+        pythons_own = _pythons_containers()
         while self._queue:
             value, variable = self._queue.popleft()
-            if type(value) not in _ATOMS:
+            if type(value) not in _ATOMS and id(value) not in pythons_own:
                 self.referrers[id(value)].append(variable)
                 if id(value) not in self.objects:
                     self.objects[id(value)] = value

@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from poros_py.capture.torch_private import higher_order_op
+from poros_py.capture.torch_private import BOOL_AS_INT, higher_order_op
 from poros_py.frontends import control_flow
 
 
@@ -21,6 +21,7 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
     }
     for module in program.graph_module.modules():
         if isinstance(module, GraphModule):
+            _read_bools_as_ints(module.graph)
             for node in module.graph.nodes:
                 node.target = ours.get(node.target, node.target)
             _separate_copies(module.graph)
@@ -29,6 +30,25 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
     with torch.inference_mode():
         retraced: ExportedProgram = program.run_decompositions({})
     return retraced
+
+
+def _read_bools_as_ints(graph: Graph) -> None:
+    """Casts in the tensor each bool that an assertion takes as an int.
+
+    PyTorch 2.11 cannot trace the cast of a symbolic bool.
+    """
+    for cast in graph.find_nodes(op="call_function", target=BOOL_AS_INT):
+        (read,) = cast.all_input_nodes
+        if read.target is torch.ops.aten.item.default and len(read.users) == 1:
+            with graph.inserting_before(read):
+                wide = graph.call_function(torch.ops.aten.to.dtype, (read.args[0], torch.int64))
+            wide.meta.update(read.all_input_nodes[0].meta)
+            read.update_arg(0, wide)
+            read.meta.update(val=cast.meta["val"])
+            bound = read.meta.get("unbacked_bindings", ())
+            read.meta.update(unbacked_bindings=dict.fromkeys(bound, ()))
+            cast.replace_all_uses_with(read)
+            graph.erase_node(cast)
 
 
 def _separate_copies(graph: Graph) -> None:

@@ -13,6 +13,7 @@ from poros_py.capture.assertions import as_if_valid
 from poros_py.capture.conversions import is_converting
 from poros_py.capture.fixed_sizes import FixedSize, fixed_size
 from poros_py.capture.frozen import Freezer, Frozen
+from poros_py.capture.known_values import KnownValues
 from poros_py.capture.packed import with_pytorchs_sequences
 from poros_py.capture.reachable import Reachable
 from poros_py.capture.recurrent import SymbolicLengths
@@ -60,6 +61,7 @@ class Variables:
         self.snapshot = Snapshot(self.reachable.holders)
         self.freezer = Freezer(self.reachable)
         self.initial = functools.cache(self._initial)
+        self.known = KnownValues(model)
         self.written: dict[int, torch.Tensor] = {}
         """Tensors that are no buffers, but that the model writes to. Traces make them buffers."""
 
@@ -125,7 +127,8 @@ class Session:
         args, kwargs = self._signature.arguments(inputs, self._reorder)
         arguments = Arguments(self._signature.named(args, kwargs))
         seeds = [(model.get_buffer(name), value) for name, value in self.size_buffers.items()]
-        known = KnownSizes(seeds) if seeds else contextlib.nullcontext()
+        known_sizes = KnownSizes(seeds) if seeds else contextlib.nullcontext()
+        known_values = self._variables.known.answering(model)
         with for_real():
             before = Snapshot(self._variables.reachable.holders)
         try:
@@ -134,7 +137,7 @@ class Session:
                 for variable, value in self.phase.items():
                     variable.set(self._variables.freezer.thaw(value, remaining))
             hidden = self._place_spies()
-            with SymbolicLengths(), Traceable(), watcher, known:
+            with known_values, SymbolicLengths(), Traceable(), watcher, known_sizes:
                 result = model(*args, **kwargs)
             watcher.refuse_caught_errors(self._name)
             with for_real():

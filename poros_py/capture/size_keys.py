@@ -2,15 +2,19 @@
 
 Such a key equals no earlier one, so the trace fills the entry anew. That is right for a cache, and
 wrong for `n in {1, 2}`. So each line that hashes a size must name a cache that gains such an entry.
+A line that is ready for PyTorch's `TypeError`, as the cache of einops is, gets that.
 """
 
 import contextlib
+import dis
 import functools
+import itertools
 import os
 import re
 import sys
 from collections.abc import Iterator, Set
 from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 import torch
@@ -27,10 +31,21 @@ def _hash(size: Any) -> int:
     lines, caller = _lines.get(), sys._getframe(1)
     filename = caller.f_code.co_filename
     if lines is not None and origin.is_users_file(filename):
+        if _expects_type_error(caller.f_code, caller.f_lasti):
+            return int(_HASH(size))
         lines.append(origin.source_line(filename, caller.f_lineno))
     elif lines is None or os.path.dirname(filename) != os.path.dirname(__file__):
         return int(_HASH(size))
     return hash(size.node.expr)
+
+
+@functools.lru_cache(maxsize=256)
+def _expects_type_error(code: CodeType, offset: int) -> bool:
+    """Whether the instruction is in a `try` whose first handler is `except TypeError`."""
+    bytecode: Any = dis.Bytecode(code)
+    handlers = {x.target for x in bytecode.exception_entries if x.start <= offset < x.end}
+    pairs = itertools.pairwise(bytecode)
+    return any(first.offset in handlers and then.argval == "TypeError" for first, then in pairs)
 
 
 _hashable = Switch(

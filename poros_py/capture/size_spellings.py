@@ -1,5 +1,6 @@
 """Spellings of `as_tensor`, `linspace` and others that would fix a dynamic size given to them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,10 +77,47 @@ def _unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     return tuple(reversed(places))
 
 
+def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
+    if not _varies(num_classes) or tensor.dtype != torch.int64:
+        return F.one_hot(tensor, num_classes)
+    # A lookup, so that `checks=True` sees a class that is out of range.
+    classes = torch.arange(1, num_classes + 1, device=tensor.device)
+    return (F.embedding(tensor, classes[:, None]) == classes).long()
+
+
+def _window(make: Callable[..., Tensor], shape: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A window function. `shape` takes the positions, from 0 at one end to 1 at the other."""
+
+    def call(length: Any, *args: Any, **kwargs: Any) -> Tensor:
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        if not _varies(length) or dtype not in (torch.float32, torch.float64):
+            return make(length, *args, **kwargs)
+        names = ("periodic", "alpha", "beta")
+        given = dict(zip(names, args, strict=False)) | {x: kwargs[x] for x in names if x in kwargs}
+        gaps = length if given.pop("periodic", True) else torch.sym_max(length - 1, 1)
+        taken = torch.arange(length, dtype=dtype, device=kwargs.get("device"))
+        return shape(taken / gaps, **given).masked_fill(taken + length == 1, 1)
+
+    return call
+
+
+def _hamming(x: Tensor, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
+    return alpha - beta * (x * math.tau).cos()
+
+
+_WINDOWS: dict[Any, Callable[..., Tensor]] = {
+    torch.hamming_window: _hamming,
+    torch.hann_window: lambda x: _hamming(x, 0.5, 0.5),
+    torch.blackman_window: lambda x: _hamming(x, 0.42, 0.5) + 0.08 * (x * 2 * math.tau).cos(),
+    torch.bartlett_window: lambda x: 1 - (x * 2 - 1).abs(),
+}
+
 SPELLINGS: dict[Any, Callable[..., Any]] = {
     **{make: _from_sizes(make) for make in (torch.tensor, torch.as_tensor, torch.asarray)},
     Tensor.new_tensor: _new_tensor,
+    **{make: _window(make, shape) for make, shape in _WINDOWS.items()},
     torch.linspace: _linspace,
+    F.one_hot: _one_hot,
     F.affine_grid: _affine_grid,
     torch.unravel_index: _unravel_index,
 }

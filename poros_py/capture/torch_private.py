@@ -25,6 +25,8 @@ from poros_py.graph.torch_private import shape_env
 
 CAUSAL_MASK_DETECTOR = (torch.nn.modules.transformer, "_detect_is_causal_mask")
 
+BOOL_AS_INT = torch.fx.experimental.symbolic_shapes.cast_symbool_to_symint_guardless
+
 MODULE_CONVERTER = (torch.nn.Module, "_apply")
 """What `to`, `float`, `cuda` and their like call."""
 
@@ -38,6 +40,18 @@ def attribute_reader() -> Callable[[torch.fx.Node], Any]:
     """A function that gives what a `get_attr` node of the running trace stands for."""
     tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
     return lambda node: functools.reduce(getattr, str(node.target).split("."), tracer.root)
+
+
+def traced_nodes() -> list[torch.fx.Node]:
+    """Those of the running trace so far."""
+    return list(get_proxy_mode().tracer.graph.nodes)  # type: ignore[union-attr]
+
+
+def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """The node of the running trace that stands for the tensor."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    slot = tracer.tensor_tracker.get(tensor)
+    return slot and slot.proxy.node  # type: ignore[no-any-return]
 
 
 def on_data_dependent_error(record: Callable[[Exception], None]) -> None:

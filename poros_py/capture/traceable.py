@@ -29,14 +29,18 @@ def _masked_select(input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 def _tensor_split(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """`tensor_split`, as slices.
 
-    Indices in a tensor must be on the CPU, where a compiled model keeps no tensors.
+    Indices in a tensor must be on the CPU, where a compiled model keeps no tensors. PyTorch's own
+    split of a dynamic size holds for one remainder alone.
     """
-    if args and isinstance(args[0], torch.Tensor) and args[0].ndim == 1:
-        ends = [0, *args[0].tolist(), None]
-        dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
-        pieces = itertools.pairwise(ends)
-        return tuple(torch.ops.aten.slice(input, dim, start, end) for start, end in pieces)
-    return torch.tensor_split(input, *args, **kwargs)
+    cuts, dim = args[0] if args else None, args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    if isinstance(cuts, torch.Tensor) and cuts.ndim == 1:
+        starts = cuts.tolist()
+    elif type(cuts) is int and cuts > 0 and isinstance(size := input.size(dim), torch.SymInt):
+        starts = [n * (size // cuts) + torch.sym_min(n, size % cuts) for n in range(1, cuts)]
+    else:
+        return torch.tensor_split(input, *args, **kwargs)
+    pieces = itertools.pairwise([0, *starts, None])
+    return tuple(torch.ops.aten.slice(input, dim, start, end) for start, end in pieces)
 
 
 def _shape_as_tensor(x: torch.Tensor) -> torch.Tensor:

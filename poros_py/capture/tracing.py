@@ -144,6 +144,7 @@ class Tracer:
             if session.fixed:
                 raise session.fixed
             if trace is not None and not self._drops_changed_buffers(trace):
+                variables.known.refuse_state(name, trace.variant.written)
                 return trace
         raise PorosError(f"{name} writes to a new constant in each trace; write to a clone of it")
 

@@ -85,7 +85,7 @@ class ConstantWrites:
 
     def _note(self, attribute: Callable[[Node], Any], node: Node) -> None:
         """Takes each node as it is created, which is before its op runs."""
-        for target in map(_base_of, _written_by(node)):
+        for target in bases_written_by(node):
             tensor = attribute(target) if target.op == "get_attr" else None
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and id(tensor) not in self.before:
                 assert tensor is not None
@@ -93,7 +93,8 @@ class ConstantWrites:
                     self.before[id(tensor)] = tensor, tensor.detach().clone()
 
 
-def _written_by(node: Node) -> list[Node]:
+def bases_written_by(node: Node) -> list[Node]:
+    """The tensors that the node writes to, itself or through a view."""
     if not isinstance(node.target, OpOverload):
         return []
     written: list[Any] = list(updated_statistics(node))
@@ -101,7 +102,7 @@ def _written_by(node: Node) -> list[Node]:
         for position, argument in enumerate(schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 written += (*node.args[position : position + 1], node.kwargs.get(argument.name))
-    return [each for each in pytree.tree_leaves(written) if isinstance(each, Node)]
+    return [_base_of(each) for each in pytree.tree_leaves(written) if isinstance(each, Node)]
 
 
 def _base_of(node: Node) -> Node:

@@ -56,11 +56,11 @@ def current_location() -> str:
     return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else UNKNOWN
 
 
-def users_frame() -> FrameType | None:
-    """The innermost frame of the model that is being traced."""
+def users_frame(also: tuple[str, ...] = ()) -> FrameType | None:
+    """The innermost frame of the model that is being traced, or of a file in the folders `also`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "call_model":
-        if is_users_file(frame.f_code.co_filename):
+        if is_users_file(file := frame.f_code.co_filename) or file.startswith(also):
             return frame
         frame = frame.f_back
     return None

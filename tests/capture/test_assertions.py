@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributions import Categorical, Normal
 from torch.testing import assert_close
 
 import poros_py as poros
@@ -97,4 +98,26 @@ def test_a_check_that_fixes_a_number_is_still_made(rows, count):
     compiled = poros.compile(model, (rows,))
     assert_close(compiled(x := torch.rand(4, 3)), x * 2)
     with pytest.raises(poros.PorosError, match="an assertion failed"):
+        compiled(-x)
+
+
+def test_a_check_in_a_model_that_is_traced_twice():
+    def model(x):
+        with torch.enable_grad():
+            return raises(x)
+
+    compiled = poros.compile(model, (ROWS,), fallback=False)
+    assert_close(compiled(x := torch.rand(3, 3)), model(x))
+    with pytest.raises(poros.PorosError, match="an assertion failed"):
+        compiled(-x)
+
+
+def test_distributions_check_their_parameters_and_samples():
+    def policy(x):
+        spread, choice = Normal(x.tanh(), x), Categorical(logits=x)
+        return spread.log_prob(x * 2), choice.entropy(), choice.log_prob(x.argmax(1))
+
+    compiled = poros.compile(policy, (ROWS,), fallback=False)
+    assert_close(compiled(x := torch.rand(3, 3) + 0.1), policy(x))
+    with pytest.raises(poros.PorosError, match=r"an assertion failed.*Normal\(x.tanh"):
         compiled(-x)

@@ -1,5 +1,7 @@
 """Dynamic sizes as the arguments of functions that export would fix them for."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,3 +72,57 @@ def test_the_peak_of_a_centre_crop():
     compiled = check(model, (poros.Input(min=(4, 4), opt=(9, 12), max=(40, 40)),))
     for shape in ((5, 7), (9, 11), (6, 13)):
         assert_close(compiled(x := torch.randn(shape)), model(x))
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_windows_of_a_length_that_varies(periodic):
+    def model(x):
+        (length,), where = x.shape, {"device": x.device}
+        windows = (torch.hann_window, torch.blackman_window, torch.bartlett_window)
+        made = [window(length, periodic=periodic, **where) for window in windows]
+        return x + torch.stack([*made, torch.hamming_window(length, periodic, 0.6, 0.3, **where)])
+
+    compiled = check(model, (poros.Input(min=(1,), opt=(50,), max=(500,)),))
+    for length in (1, 2, 3, 64, 401):
+        assert_close(compiled(x := torch.zeros(length)), model(x))
+
+
+def test_one_hot_with_a_count_of_classes_that_varies():
+    def model(x, classes):
+        return F.one_hot(classes, x.shape[1]) * x
+
+    inputs = poros.Input(min=(3, 3), opt=(3, 8), max=(3, 40)), torch.tensor([2, 0, 1])
+    compiled, x = check(model, inputs), torch.randn(3, 17)
+    assert_close(compiled(x, classes := torch.tensor([16, 0, 5])), model(x, classes))
+    beyond = torch.tensor([17, -1, 99])
+    assert not compiled(x, beyond).any()
+    with pytest.raises(IndexError, match=r"out of range \(0 to 16\)"):
+        poros.compile(model, inputs, checks=True)(x, beyond)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_tensor_split_of_a_size_with_any_remainder(count):
+    def model(x):
+        return [piece * n for n, piece in enumerate(x.tensor_split(count, dim=-1), 2)]
+
+    compiled = check(model, (poros.Input(min=(2, 3), opt=(2, 8), max=(2, 40)),))
+    for width in (3, 4, 5, 6, 37):
+        assert_close(compiled(x := torch.randn(2, width)), model(x))
+
+
+def test_a_cache_that_is_ready_for_sizes_with_no_hash():
+    """As that of einops is."""
+
+    def flat(shape):
+        return [shape[0] * shape[1]]
+
+    def model(x):
+        try:
+            shape = cached(x.shape)
+        except TypeError:
+            shape = flat(x.shape)
+        return x.reshape(shape) * 2
+
+    cached = functools.lru_cache(flat)
+    compiled = check(model, (poros.Input(min=(2, 2), opt=(3, 4), max=(9, 40)),))
+    assert_close(compiled(x := torch.randn(7, 11)), model(x))

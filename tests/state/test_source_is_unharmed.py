@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib
 import sys
 import types
 
@@ -117,3 +118,17 @@ def test_a_dict_that_makes_its_values_is_left_alone():
     activations = Lazy(relu=torch.nn.ReLU)
     poros.compile(lambda x: activations["relu"](x), (torch.randn(3),))
     assert collections.OrderedDict.__getitem__(activations, "relu") is torch.nn.ReLU
+
+
+def test_a_module_that_is_imported_during_a_trace_stays_imported(monkeypatch, tmp_path):
+    (tmp_path / "imported_late.py").write_text("SCALE = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+    registry = sys.modules
+
+    def model(x):
+        assert registry  # As a type checker's wrapper names it.
+        return x * importlib.import_module("imported_late").SCALE
+
+    compiled = poros.compile(model, (x := torch.randn(3),), verify=False)
+    assert sys.modules.pop("imported_late").SCALE == 2
+    assert_matches(compiled(x), x * 2)
