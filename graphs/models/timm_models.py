@@ -72,5 +72,5 @@ def cases(family: str):
                 model = cut(model) if is_cut else model
                 return Case(model, lambda batch, _: (torch.randn(batch, 3, side, side),))
 
-            sides = more.values() or (*([] if sized else [64, 96]), usual.input_size[-1])
+            sides = more.values() or (*([] if sized else [64, 96, 84]), usual.input_size[-1])
             yield from (lambda side=side, make=make: make(side) for side in sides)

@@ -41,14 +41,14 @@ _MODELS: dict[str, tuple[dict[str, Any], Callable[[int, int], Any]]] = {
     "densenet121": ({}, _images(32, 32)),
     "googlenet": ({"init_weights": False, "aux_logits": False}, _images(64, 64)),
     "inception_v3": ({"init_weights": False, "aux_logits": False}, _images(96, 96)),
-    "maxvit_t": ({}, _images(224, 224)),
+    "maxvit_t": ({}, _images(64, 64)),
     "vit_b_32": ({"image_size": 64}, _images(64, 64)),
     **dict.fromkeys(
         ("deeplabv3_mobilenet_v3_large", "fcn_resnet50", "lraspp_mobilenet_v3_large"),
         (_BARE, _images(64, 64)),
     ),
     **dict.fromkeys(("mc3_18", "r2plus1d_18", "r3d_18", "swin3d_t"), ({}, _images(4, 32, 32))),
-    "s3d": ({}, _images(16, 224, 224)),
+    "s3d": ({}, _images(16, 64, 64)),
     "mvit": ({}, _images(4, 32, 32)),
     **dict.fromkeys(("raft_large", "raft_small"), ({}, _two_frames)),
     **dict.fromkeys(
@@ -80,11 +80,27 @@ def _mvit() -> torch.nn.Module:
     return mvit.MViT((32, 32), 4, blocks, True, False, True, True, num_classes=10)
 
 
+def _maxvit() -> torch.nn.Module:
+    """Its builder fixes the image at 224 pixels."""
+    return torchvision.models.MaxVit((64, 64), 16, 2, [16, 32], [2, 2], 16, 0.0, num_classes=10)
+
+
+def _s3d() -> torch.nn.Module:
+    """Its last pooling is for 224 pixels."""
+    model = torchvision.models.video.S3D(num_classes=10)
+    model.avgpool.kernel_size = (2, 2, 2)
+    return model
+
+
+_MADE_HERE = {"maxvit_t": _maxvit, "mvit": _mvit, "s3d": _s3d}
+
+
 def _case(name: str, is_cut: bool) -> Case:
     options, arguments = _MODELS[name]
     if not name.startswith("raft"):
         options = {**options, "num_classes": 3 if arguments is _photo else 10}
-    model = _mvit() if name == "mvit" else torchvision.models.get_model(name, **options)
+    make = _MADE_HERE.get(name)
+    model = make() if make else torchvision.models.get_model(name, **options)
     return Case(cut(model) if is_cut else model, arguments)
 
 

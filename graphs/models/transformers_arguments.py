@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from graphs.models.case import padding_mask
-from graphs.models.transformers_configs import WORDS
+from graphs.models.transformers_inputs import token_ids
 
 Recipe = Callable[[Any, int, int], dict[str, Any]]
 """Takes the configuration, the batch and the length."""
@@ -23,8 +23,10 @@ def _recipe(*names: str) -> Callable[[Recipe], Recipe]:
 
 
 def _text(batch: int, length: int, *more: int) -> dict[str, Any]:
-    ids = torch.randint(WORDS.start, WORDS.stop, (batch, length, *more))
-    return {"input_ids": ids, "attention_mask": padding_mask(batch, length)}
+    return {
+        "input_ids": token_ids(batch, length, *more),
+        "attention_mask": padding_mask(batch, length),
+    }
 
 
 def _pixels(vision: Any, *lead: int) -> dict[str, Any]:
@@ -91,34 +93,26 @@ def _sound_with_no_noise_added(_: Any, batch: int, length: int) -> dict[str, Any
     return {"input_values": torch.randn(batch, 1, 3200 * length), "sample": False}
 
 
-@_recipe("moss_transcribe_diarize_audio", "qwen2_audio_encoder", "voxtral_encoder")
-def _whole_window(config: Any, batch: int, _: int) -> dict[str, Any]:
-    frames = 2 * config.max_source_positions
-    return {"input_features": torch.randn(batch, config.num_mel_bins, frames)}
+def _frames(batch: int, length: int, width: int, mask: str) -> dict[str, Any]:
+    features = torch.randn(batch, 8 * length, width)
+    return {"input_features": features, mask: padding_mask(batch, 8 * length)}
 
 
-@_recipe("voxtral_realtime_encoder")
-def _spectrogram(config: Any, batch: int, length: int) -> dict[str, Any]:
-    return {"input_features": torch.randn(batch, config.num_mel_bins, 8 * length)}
+@_recipe("fun_asr_nano_encoder")
+def _stacked_frames(config: Any, batch: int, length: int) -> dict[str, Any]:
+    width = config.num_mel_bins * config.num_stacked_frames
+    return _frames(batch, length, width, "input_features_mask")
 
 
-def _frames(width: Callable[[Any], int], mask: str) -> Recipe:
-    return lambda config, batch, length: {
-        "input_features": torch.randn(batch, 8 * length, width(config)),
-        mask: padding_mask(batch, 8 * length),
-    }
+@_recipe("granite_speech5_ctc", "granite_speech5_encoder")
+def _frames_by_four(config: Any, batch: int, length: int) -> dict[str, Any]:
+    encoder = getattr(config, "encoder_config", config)
+    return _frames(batch, length, 4 * encoder.num_mel_bins, "attention_mask")
 
 
-ARGUMENTS |= {
-    "fun_asr_nano_encoder": _frames(
-        lambda x: x.num_mel_bins * x.num_stacked_frames, "input_features_mask"
-    ),
-    "granite_speech5_ctc": _frames(lambda x: 4 * x.encoder_config.num_mel_bins, "attention_mask"),
-    "granite_speech5_encoder": _frames(lambda x: 4 * x.num_mel_bins, "attention_mask"),
-    "nemotron3_5_transcribe_audio": _frames(
-        lambda x: x.asr_config.num_mel_bins, "input_features_mask"
-    ),
-}
+@_recipe("nemotron3_5_transcribe_audio")
+def _frames_for_asr(config: Any, batch: int, length: int) -> dict[str, Any]:
+    return _frames(batch, length, config.asr_config.num_mel_bins, "input_features_mask")
 
 
 @_recipe("liquid_codec_encoder")
@@ -129,12 +123,6 @@ def _magnitudes_and_phases(config: Any, batch: int, length: int) -> dict[str, An
 @_recipe("liquid_codec_decoder")
 def _latents(config: Any, batch: int, length: int) -> dict[str, Any]:
     return {"latents": torch.randn(batch, config.num_codebooks * config.codebook_dim, length)}
-
-
-@_recipe("muse_glimmer_vision", "muse_spark_vision")
-def _patches(config: Any, batch: int, _: int) -> dict[str, Any]:
-    patches = torch.randn(16 * batch, 3 * config.patch_temporal * config.patch_size**2)
-    return {"pixel_values": patches, "grid_thw": torch.tensor([[1, 4, 4]] * batch)}
 
 
 @_recipe("minicpm_ocr_vision", "minicpmv4_7_vision")

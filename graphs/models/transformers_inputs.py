@@ -1,7 +1,9 @@
 """Arguments for a `transformers` model, from the names of its `forward`'s parameters."""
 
 import contextlib
+import functools
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -48,7 +50,7 @@ def _field(config: Any, *names: str, default: Any = None) -> Any:
     return next((value for value in values if value is not None), default)
 
 
-def _ids(*shape: int) -> torch.Tensor:
+def token_ids(*shape: int) -> torch.Tensor:
     return torch.randint(WORDS.start, WORDS.stop, shape)
 
 
@@ -56,7 +58,9 @@ def _completed(maker: Maker, takes: set[str]) -> Maker:
     """Adds the decoder's tokens."""
     if "decoder_input_ids" not in takes:
         return maker
-    return lambda batch, n: maker(batch, n) | {"decoder_input_ids": _ids(batch, n - 1) % 20 + 4}
+    return lambda batch, n: (
+        maker(batch, n) | {"decoder_input_ids": token_ids(batch, n - 1) % 20 + 4}
+    )
 
 
 def _text(
@@ -66,7 +70,7 @@ def _text(
 
     def make(batch: int, length: int) -> dict[str, Any]:
         length += placeholders
-        ids = _ids(batch, length) % min(
+        ids = token_ids(batch, length) % min(
             _field(config, "vocab_size", default=WORDS.stop), WORDS.stop
         )
         ids[:rows, 1 : 1 + placeholders] = token
@@ -79,7 +83,7 @@ def _text(
             made["visual_feats"] = torch.randn(batch, 3, config.visual_feat_dim)
             made["visual_pos"] = torch.rand(batch, 3, 4)
         if "qformer_input_ids" in takes:
-            made["qformer_input_ids"] = _ids(batch, 3)
+            made["qformer_input_ids"] = token_ids(batch, 3)
         return {name: value for name, value in made.items() if name in takes}
 
     return make
@@ -168,7 +172,7 @@ def _images(config: Any, takes: set[str]) -> Iterator[Maker]:
 def _packed_images(vision: Any, takes: set[str], grid: str, patch: int) -> Iterator[Maker]:
     """Images as one list of patches. With text there is one image, and else one for each batch."""
     name = "pixel_values" if "pixel_values" in takes else "hidden_states"
-    frames = _field(vision, "temporal_patch_size", default=1)
+    frames = _field(vision, "temporal_patch_size", "patch_temporal", default=1)
     for shape in [
         (3 * frames * patch**2,),
         (3 * patch**2,),
@@ -196,17 +200,15 @@ def _sounds(config: Any, takes: set[str]) -> Iterator[Maker]:
         names = ("feature_projection_input_dim", "input_feat_per_channel", "input_dim")
         bins = _field(audio, *names, "num_mel_bins", "input_feat_size", "feature_size", default=80)
         fixed = 2 * _field(audio, "max_source_positions", default=50)
-        for frames in (None, min(fixed, 3000), 100):
-            for is_time_last in (False, True):
 
-                def make(
-                    batch: int, n: int, frames: Any = frames, last: bool = is_time_last
-                ) -> Any:
-                    features = torch.randn(batch, frames or 8 * n, bins)
-                    made = {mask: padding_mask(*features.shape[:2])} if mask else {}
-                    return {"input_features": features.mT.contiguous() if last else features} | made
+        def make(name: Any, frames: Any, is_time_last: bool, batch: int, n: int) -> Any:
+            features = torch.randn(batch, frames or 8 * n, bins)
+            made = {name: padding_mask(*features.shape[:2])} if name else {}
+            return {"input_features": features.mT.contiguous() if is_time_last else features} | made
 
-                yield make
+        lengths = (None, min(fixed, 3000), 100)
+        for layout in itertools.product(dict.fromkeys([mask, None]), lengths, (False, True)):
+            yield functools.partial(make, *layout)
     if {"input_features", "input_values"} <= takes:
         yield lambda batch, n: {
             "input_values": torch.randn(batch, 1, 320 * n),
@@ -252,7 +254,7 @@ def _others(config: Any, takes: set[str]) -> Iterator[Maker]:
             "states": torch.randn(batch, n, config.state_dim),
             "actions": torch.randn(batch, n, config.act_dim),
             "returns_to_go": torch.randn(batch, n, 1),
-            "timesteps": _ids(batch, n),
+            "timesteps": token_ids(batch, n),
             "attention_mask": padding_mask(batch, n),
         }
     if "query_embeds" in takes:

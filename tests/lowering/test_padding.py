@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -26,3 +27,16 @@ def test_a_cat_with_filler_that_may_be_empty():
 def test_torch_ops_still_names_the_cat():
     compiled = poros.compile(padded, (LENGTH,), torch_ops=["aten.cat"])
     assert len({x.source for x in compiled.report.fallbacks if "torch_ops" in x.reason}) == 3
+
+
+@pytest.mark.parametrize("left", [0, 2])
+def test_filler_on_both_sides(left):
+    def model(x):
+        rows, length = x.shape
+        same = [x.new_zeros(rows, left), x, x.new_zeros(rows, -length % 4)]
+        return torch.cat(same, 1), torch.cat([x.new_ones(rows, 1), x, x.new_zeros(rows, 2)], 1)
+
+    inputs = (poros.Input(min=(2, 2), opt=(2, 7), max=(3, 12)),)
+    compiled = poros.compile(model, inputs, fallback=False)
+    for length in (2, 4, 7, 8):
+        assert_close(compiled(x := torch.randn(3, length)), model(x))
