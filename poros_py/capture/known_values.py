@@ -6,16 +6,16 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from poros_py.capture.torch_private import assert_in_graph, attribute_reader, node_of, traced_nodes
+from poros_py.capture.torch_private import assert_in_graph, attribute_reader, node_of, traced_graph
 from poros_py.capture.watching import bases_written_by
 from poros_py.errors import PorosError
 from poros_py.graph.importing import NUMBER_READS
@@ -31,7 +31,8 @@ from poros_py.graph.types import has_effect
 _DETACH = torch.ops.aten.detach_.default
 """It follows each `torch.tensor(...)`, and writes no value."""
 
-Weights = Mapping[Node | None, Tensor]
+Reader = Callable[[Node], Any]
+"""Gives what a placeholder or an attribute of a trace stands for, or None."""
 
 
 class KnownValues:
@@ -50,7 +51,12 @@ class KnownValues:
         """
         traced = _named_tensors(model)
         weights = {node_of(traced[name]): real for name, real in self._weights.items()}
-        answers = [functools.partial(self._answer, weights)]
+        attribute = attribute_reader()
+
+        def real_of(node: Node) -> Any:
+            return attribute(node) if node.op == "get_attr" else weights.get(node)
+
+        answers = [functools.partial(self._answer, traced_graph(), real_of)]
         answer_data_questions(lambda question: answers[0](question) if answers else None)
         scope = contextlib.ExitStack()
         scope.callback(answers.clear)  # The trace's environment must not keep the source alive.
@@ -65,16 +71,19 @@ class KnownValues:
                 "; write what depends on a tensor's values with torch.where or torch.cond"
             )
 
-    def _answer(self, weights: Weights, question: sympy.Basic) -> sympy.Basic | None:
+    def _answer(self, graph: Graph, real_of: Reader, question: sympy.Basic) -> sympy.Basic | None:
         reads = {
             symbol: node
-            for node in traced_nodes()
+            for node in graph.nodes
             if node.target in NUMBER_READS
             if isinstance(number := node.meta.get("val"), torch.SymInt | torch.SymBool)
             for symbol in expression_as_made(number).free_symbols & question.free_symbols
         }
-        needed = _with_operands(reads.values())
-        if reads.keys() != question.free_symbols or (values := _given(needed, weights)) is None:
+        needed = _with_operands(graph, reads.values())
+        if (
+            reads.keys() != question.free_symbols
+            or (values := _given(graph, needed, real_of)) is None
+        ):
             return None
         self._read |= dict.fromkeys(map(id, values.values()), current_location())
         with for_real():
@@ -94,24 +103,24 @@ def _named_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
-def _with_operands(wanted: Iterable[Node]) -> list[Node]:
+def _with_operands(graph: Graph, wanted: Iterable[Node]) -> list[Node]:
     """The nodes and all that they are computed from, in the trace's order."""
-    needed, nodes = set(wanted), traced_nodes()
-    for node in reversed(nodes):
+    needed = set(wanted)
+    for node in reversed(graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
-    return [node for node in nodes if node in needed]
+    return [node for node in graph.nodes if node in needed]
 
 
-def _given(needed: list[Node], weights: Weights) -> dict[Node, Any] | None:
+def _given(graph: Graph, needed: list[Node], real_of: Reader) -> dict[Node, Any] | None:
     """The real tensors among the nodes; None unless the other nodes follow from those alone."""
-    writes = (node for node in traced_nodes() if node.target is not _DETACH)
+    writes = (node for node in graph.nodes if node.target is not _DETACH)
     if not set(needed).isdisjoint(base for node in writes for base in bases_written_by(node)):
         return None
-    values, attribute = dict[Node, Any](), attribute_reader()
+    values = dict[Node, Any]()
     for node in needed:
         if node.op in ("placeholder", "get_attr"):
-            values[node] = attribute(node) if node.op == "get_attr" else weights.get(node)
+            values[node] = real_of(node)
             if type(values[node]) not in (Tensor, torch.nn.Parameter):
                 return None
         elif node.target not in (_DETACH, operator.getitem) and (

@@ -42,9 +42,9 @@ def attribute_reader() -> Callable[[torch.fx.Node], Any]:
     return lambda node: functools.reduce(getattr, str(node.target).split("."), tracer.root)
 
 
-def traced_nodes() -> list[torch.fx.Node]:
-    """Those of the running trace so far."""
-    return list(get_proxy_mode().tracer.graph.nodes)  # type: ignore[union-attr]
+def traced_graph() -> torch.fx.Graph:
+    """That of the running trace. It cannot be asked for within an op."""
+    return get_proxy_mode().tracer.graph  # type: ignore[union-attr]
 
 
 def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:

@@ -37,7 +37,11 @@ def on_constants(self, x):
     return x * self.scale if is_sorted and self.scale.min() > 0 else -x
 
 
-@pytest.mark.parametrize("step", [on_a_flag, on_a_count, on_constants])
+def within_an_op(self, x):
+    return [piece * 2 for piece in x.tensor_split(self.count.item(), 1)]
+
+
+@pytest.mark.parametrize("step", [on_a_flag, on_a_count, on_constants, within_an_op])
 def test_the_branch_is_taken_and_saved(step, tmp_path):
     model = Flagged(step)
     compiled = poros.compile(model, (poros.Input(min=(2, 3), max=(5, 3)),), fallback=False)
@@ -92,6 +96,11 @@ def on_an_input(self, x):
 def test_what_a_later_call_could_turn_is_refused(step):
     with pytest.raises(poros.PorosError, match=r"x \* 2 if .*torch.where or torch.cond"):
         poros.compile(Flagged(step), (X,), verify=False)
+
+
+def test_an_op_that_asks_about_an_input_is_refused():
+    with pytest.raises(poros.PorosError, match=r"unbind.*torch.where or torch.cond"):
+        poros.compile(lambda x: x[x > 0].unbind(), (X,))
 
 
 def test_a_check_of_state_is_still_made_on_each_call():
