@@ -79,11 +79,10 @@ class KnownValues:
             if isinstance(number := node.meta.get("val"), torch.SymInt | torch.SymBool)
             for symbol in expression_as_made(number).free_symbols & question.free_symbols
         }
+        if reads.keys() != question.free_symbols:
+            return None
         needed = _with_operands(graph, reads.values())
-        if (
-            reads.keys() != question.free_symbols
-            or (values := _given(graph, needed, real_of)) is None
-        ):
+        if (values := _given(graph, needed, real_of)) is None:
             return None
         self._read |= dict.fromkeys(map(id, values.values()), current_location())
         with for_real():

@@ -21,7 +21,7 @@ import torch
 
 from poros_py.errors import PorosError
 from poros_py.graph import origin
-from poros_py.graph.switches import Setting, Switch
+from poros_py.graph.switches import Switch, attribute
 
 _lines: ContextVar[list[str] | None] = ContextVar("lines", default=None)
 _HASH: Any = torch.SymInt.__hash__
@@ -48,9 +48,7 @@ def _expects_type_error(code: CodeType, offset: int) -> bool:
     return any(first.offset in handlers and then.argval == "TypeError" for first, then in pairs)
 
 
-_hashable = Switch(
-    Setting(lambda: _HASH, functools.partial(setattr, torch.SymInt, "__hash__"), _hash)
-).held
+_hashable = Switch(attribute(torch.SymInt, "__hash__", _hash)).held
 
 
 @contextlib.contextmanager

@@ -96,6 +96,7 @@ def _window(make: Callable[..., Tensor], shape: Callable[..., Tensor]) -> Callab
         given = dict(zip(names, args, strict=False)) | {x: kwargs[x] for x in names if x in kwargs}
         gaps = length if given.pop("periodic", True) else torch.sym_max(length - 1, 1)
         taken = torch.arange(length, dtype=dtype, device=kwargs.get("device"))
+        # A window of length 1 is [1], whatever its shape.
         return shape(taken / gaps, **given).masked_fill(taken + length == 1, 1)
 
     return call

@@ -50,16 +50,20 @@ def deciding_ties(variant: Variant, options: Options, finding: Finding, judge: J
     is_stable = True
 
     def ordered(op: Any, key: int, /, *args: Any, **kwargs: Any) -> Any:
-        own, ours = op(*args, **kwargs), _STABLE[op](*args, **kwargs)
+        own = op(*args, **kwargs)
+        if not is_stable:
+            return own
+        ours = _STABLE[op](*args, **kwargs)
         if not torch.equal(*(x if isinstance(x, Tensor) else x[1] for x in (own, ours))):
             tied.add(key)
-        return ours if is_stable else own
+        return ours
 
     def wrap(node: Node) -> Op | None:
         is_in_engine = node.target in _STABLE and key_of(node) in keys
         return functools.partial(ordered, node.target, key_of(node)) if is_in_engine else None
 
     model = InPyTorch(variant, options, wrap)
-    in_order, is_stable = model.result(finding.trial), False
+    in_order = model.result(finding.trial)
+    is_stable = False
     is_decisive = tied and judge.excess(finding.trial, in_order, model.result(finding.trial)) > 1
     return [nodes[key] for key in sorted(tied)] if is_decisive else []

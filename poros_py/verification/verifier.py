@@ -1,11 +1,10 @@
 """Compares an executable with its source. On a mismatch, finds the ops at fault and fixes them."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 
 import torch
 from torch.fx import Node
@@ -38,14 +37,6 @@ MAX_REPAIRS = 8
 SINGLE_REPAIRS = 2
 PREFIX_AIMS = (AIM, AIM / 4, 0.0)
 """The share of the tolerance to aim for, in each repair of a model that magnifies its rounding."""
-
-
-@contextlib.contextmanager
-def _unless_emulation_fails() -> Iterator[None]:
-    try:
-        yield
-    except (PorosError, RuntimeError, IndexError) as error:
-        log.debug("The graph cannot be emulated: %s", error)
 
 
 class Verifier:
@@ -111,10 +102,13 @@ class Verifier:
 
     def _for_ties(self, finding: Finding) -> Repair:
         """Leaves to PyTorch each top-k or sort whose order among equals decides the result."""
-        tied: list[Node] = []
-        if not self._tests_converters:
-            with _unless_emulation_fails():
-                tied = deciding_ties(self._variant, self._options, finding, self._judge)
+        if self._tests_converters:
+            return None
+        try:
+            tied = deciding_ties(self._variant, self._options, finding, self._judge)
+        except (PorosError, RuntimeError, IndexError) as error:
+            log.debug("The graph cannot be emulated: %s", error)
+            return None
         if not tied:
             return None
         cause = "the result depends on the order of equal values, which PyTorch leaves open"
@@ -129,14 +123,15 @@ class Verifier:
         """Leaves the start of a model to PyTorch, if the rest magnifies the source's rounding."""
         if self._tests_converters or math.isinf(finding.excess):
             return None
-        trial, magnifies = finding.trial, False
-        with _unless_emulation_fails():
+        trial = finding.trial
+        try:
             model = Conditioning(self._variant, self._options, trial, self._judge)
-            if finding.excess / ROUNDING_AT_MOST <= (own := model.excess()) < math.inf:
-                aim = next(self._prefix_aims, None) if self._options.fallback else None
-                start = None if aim is None else model.start_for(aim * own / finding.excess)
-                magnifies = True
-        if not magnifies:
+            if not finding.excess / ROUNDING_AT_MOST <= (own := model.excess()) < math.inf:
+                return None
+            aim = next(self._prefix_aims, None) if self._options.fallback else None
+            start = None if aim is None else model.start_for(aim * own / finding.excess)
+        except (PorosError, RuntimeError, IndexError) as error:
+            log.debug("The graph cannot be emulated: %s", error)
             return None
         cause = "the model magnifies the rounding of its own dtypes, in PyTorch too"
         bound = least_bound(finding.actual, trial.expected)
