@@ -6,6 +6,7 @@ import torch
 
 from poros_py import compiled, progress
 from poros_py.compiled import CompiledModel
+from poros_py.runtime.heap import collect_before_serving
 from poros_py.saving.opening import File
 
 Model = TypeVar("Model")
@@ -58,8 +59,11 @@ def load(
     """
     options: dict[str, Any] = {"executor": executor, "verify": verify, "cache": cache}
     if into is None:
-        return compiled.load(path, device=device, **options)
-    from poros_py.optimizing.optimized import load_into  # It takes seconds to import.
+        model = compiled.load(path, device=device, **options)
+    else:
+        from poros_py.optimizing.optimized import load_into  # It takes seconds to import.
 
-    with progress.shown():
-        return load_into(path, into, {"device": device, **options})
+        with progress.shown():
+            model = load_into(path, into, {"device": device, **options})
+    collect_before_serving()
+    return model

@@ -1,7 +1,10 @@
 """Returns the host memory that a compile or a context has done with."""
 
 import ctypes
+import gc
 import platform
+
+import torch
 
 from poros_py.graph.torch_private import forget_shape_envs
 
@@ -16,3 +19,10 @@ def trim_heap() -> None:
     """Frees what a compile has done with. PyTorch would keep each trace's sizes."""
     forget_shape_envs()
     return_free_pages()
+
+
+def collect_before_serving() -> None:
+    """Runs the full garbage collection that a load makes due. It would stall a call for 0.3 s."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        return_free_pages()

@@ -12,6 +12,11 @@ import torch
 from poros_py.graph.torch_private import pytree
 from poros_py.graph.types import dtype_name
 
+MIN_ELEMENTS_ON_GPU = 2**20
+"""The CPU compares fewer before the GPU has loaded its kernels."""
+_BYTES_AN_ELEMENT = 256
+"""Four times what a comparison holds at once, since other processes may share the GPU."""
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -48,7 +53,7 @@ def errors(actual: Any, expected: Any) -> tuple[float, float]:
         if not isinstance(wanted, torch.Tensor) or not wanted.numel():
             continue
         if wanted.is_floating_point() or wanted.is_complex():
-            gap, size = _gaps(_wide(got), _wide(wanted))
+            gap, size = _gaps(*_widened(got, wanted))
             measured = _ratio(gap.max(), size.max()), _ratio(gap.norm(), size.norm())
             worst = max(worst[0], measured[0]), max(worst[1], measured[1])
     return worst
@@ -66,7 +71,7 @@ def excess(actual: Any, expected: Any, tolerance: Tolerance) -> float:
         if not isinstance(wanted, torch.Tensor) or not wanted.numel():
             continue
         if wanted.is_floating_point() or wanted.is_complex():
-            gap, size = _gaps(_wide(got), _wide(wanted))
+            gap, size = _gaps(*_widened(got, wanted))
             shares.append(float((gap / _allowed(size, tolerance)).where(gap > 0, 0.0).max()))
             if not math.isinf(tolerance.relative_l2):
                 floor = tolerance.atol * math.sqrt(gap.numel())
@@ -114,12 +119,12 @@ def _difference(actual: Any, expected: Any, tolerance: Tolerance) -> str | None:
     if expected.numel() == 0:
         return None
     if expected.is_floating_point() or expected.is_complex():
-        return _float_difference(_wide(actual), _wide(expected), tolerance)
+        return _float_difference(*_widened(actual, expected), tolerance)
     actual, expected = actual.cpu(), expected.cpu()
     wrong = actual != expected
     if int(wrong.sum()) <= tolerance.strays * wrong.numel():
         return None
-    return _worst("differs", wrong, (_wide(actual) - _wide(expected)).abs(), actual, expected)
+    return _worst("differs", wrong, (actual.double() - expected.double()).abs(), actual, expected)
 
 
 def _float_difference(actual: torch.Tensor, expected: torch.Tensor, limit: Tolerance) -> str | None:
@@ -139,9 +144,13 @@ def _float_difference(actual: torch.Tensor, expected: torch.Tensor, limit: Toler
     return None
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().cpu()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+def _widened(actual: torch.Tensor, expected: torch.Tensor) -> list[torch.Tensor]:
+    """Both in float64. Large ones stay on their GPU, if it has room."""
+    count = actual.numel() * (1 + actual.is_complex())
+    stays = actual.is_cuda and count >= MIN_ELEMENTS_ON_GPU
+    stays = stays and count * _BYTES_AN_ELEMENT <= torch.cuda.mem_get_info(actual.device)[0]
+    moved = (x.detach().to(actual.device if stays else "cpu") for x in (actual, expected))
+    return [(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).double() for x in moved]
 
 
 def _gaps(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -55,6 +55,17 @@ def attention(key_width=32, bias=True):
     return Calls(attend, *layers), half(2, 8, 32), keep
 
 
+def padded(first=0, shift=0):
+    """A padding mask as transformers spells it, for a dynamic length."""
+
+    def attend(x):
+        queries = (torch.arange(x.shape[2], device=x.device) + shift)[None, None, :, None]
+        mask = x.new_ones((), dtype=torch.bool) & (queries >= first) & (x[:, :1, None, :, 0] > 0)
+        return F.scaled_dot_product_attention(x, x.flip(1), x, mask)
+
+    return Calls(attend), images((1, 2, 2, 16), (3, 2, 9, 16))
+
+
 def masked(make_mask, length=8):
     def attend(x):
         positions = torch.arange(length, device=x.device)
@@ -124,7 +135,7 @@ CASES = {
         lambda: masked(for_each_text, 512),
         lambda: masked(lambda behind, x: (behind >= 0).to(x.dtype).log()),
     ],
-    "narrow_mask": [attention],
+    "narrow_mask": [attention, padded],
     "merged_heads": [lambda: attention(key_width=16, bias=False)],
     "packed_heads": [
         lambda: packed(keys_first),
@@ -209,6 +220,12 @@ def test_a_rewrite_is_made_and_changes_nothing(name, index):
 def test_a_near_miss_is_left_alone(name):
     model, *inputs = NEAR_MISSES[name]()
     assert name not in lowered(model.half(), *inputs).executables[0].program.rewrites
+
+
+@pytest.mark.parametrize("hiding", [{"first": 1}, {"shift": -1}])
+def test_a_mask_that_hides_a_query_is_not_narrowed(hiding):
+    model, x = padded(**hiding)
+    assert "narrow_mask" not in check(model, (x,)).report.rewrites
 
 
 @pytest.mark.parametrize("name", ["taps_as_channels", "padded_channels", "product_per_tap"])

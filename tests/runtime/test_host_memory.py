@@ -139,3 +139,11 @@ def test_live_models_never_share_kernels_and_new_weights_load_none_again():
             assert_matches(compiled(x), model(x))
         used.append(kernels_of(compiled))
     assert used[0] is used[2] is not used[1] is used[3]
+
+
+@pytest.mark.poros_gpu
+def test_a_load_leaves_no_garbage_to_stall_a_call(tmp_path):
+    poros.compile(Mixed().eval().half(), (torch.randn(2, 8, 8, 8).half(),)).save(tmp_path / "m")
+    loaded = poros.load(tmp_path / "m")
+    assert gc.get_count()[2] == 0
+    assert loaded.report.engines

@@ -9,6 +9,8 @@ from poros_py.lowering.rewrites.matching import Rewriter, is_half, is_ours, shap
 
 aten = torch.ops.aten
 _ANDS = (aten.__and__.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
+_KEEP_VALUES = (aten.unsqueeze.default, aten.expand.default, aten.to.dtype_layout, aten.to.device)
+"""Given that their operand has their result's dtype."""
 
 
 def causal_mask(rewriter: Rewriter, node: Node) -> bool:
@@ -68,5 +70,20 @@ def _unrepeated(mask: Node) -> Node:
 
 
 def _is_all_true(node: Node) -> bool:
-    value = constant_of(node)
-    return value is not None and value.dtype == torch.bool and bool(value.all())
+    """Whether it is a constant that is, or is `arange(n) >= 0`, as transformers spells one."""
+    if getattr(type_of(node), "dtype", None) != torch.bool:
+        return False
+    if (value := constant_of(node)) is not None:
+        return bool(value.all())
+    if is_ours(node, aten.ge.Scalar):
+        return node.args[1] == 0 and _is_positions(node.all_input_nodes[0])
+    return is_ours(node, *_ANDS, *_KEEP_VALUES) and all(map(_is_all_true, node.all_input_nodes))
+
+
+def _is_positions(node: Node) -> bool:
+    """Whether it is an `arange` from 0, on any axis."""
+    if type_of(node).dtype != torch.int64:
+        return False
+    if is_ours(node, *_KEEP_VALUES) or (is_ours(node, aten.add.Tensor) and node.args[1] == 0):
+        return _is_positions(node.all_input_nodes[0])
+    return is_ours(node, aten.arange.default)
