@@ -119,7 +119,8 @@ def _difference(actual: Any, expected: Any, tolerance: Tolerance) -> str | None:
     if expected.numel() == 0:
         return None
     if expected.is_floating_point() or expected.is_complex():
-        return _float_difference(*_widened(actual, expected), tolerance)
+        actual, expected = _widened(actual, expected)
+        return _float_difference(actual, expected, tolerance)
     actual, expected = actual.cpu(), expected.cpu()
     wrong = actual != expected
     if int(wrong.sum()) <= tolerance.strays * wrong.numel():

@@ -110,6 +110,10 @@ def excite(width, *layers):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), *middle)
 
 
+def upscale(factor, bias=True):
+    return nn.Sequential(nn.Conv2d(8, 8 * factor**2, 3, 1, 1, bias=bias), nn.PixelShuffle(factor))
+
+
 def after_linear(function):
     return Calls(lambda layer, x: function(layer(x) * 1), nn.Linear(8, 8)), half(2, 5, 8) * 4
 
@@ -155,6 +159,10 @@ CASES = {
     "taps_as_channels": [
         lambda: (nn.Conv2d(3, 64, 7, 2, 3), images((1, 3, 5, 5), (2, 3, 18, 21))),
         lambda: (nn.Conv2d(4, 64, (2, 3), (1, 3), (1, 0), bias=False), half(1, 4, 9, 11)),
+        lambda: (
+            nn.Conv3d(3, 16, (3, 5, 7), (1, 2, 2), (1, 2, 3)),
+            images((1, 3, 2, 5, 5), (2, 3, 3, 8, 11)),
+        ),
     ],
     "padded_channels": [
         lambda: (excite(3, nn.SiLU()), half(2, 16, 3, 3)),
@@ -167,6 +175,20 @@ CASES = {
     "product_per_tap": [
         lambda: (nn.Sequential(nn.Conv2d(256, 16, 3, 2, 1), nn.ReLU()), half(2, 256, 5, 6)),
         lambda: (nn.Conv2d(352, 8, (2, 3), (1, 2), (0, 2), bias=False), half(1, 352, 4, 5)),
+        lambda: (nn.Conv2d(256, 8, 3, padding=(9, 8), dilation=(9, 12)), half(1, 256, 30, 31)),
+        lambda: (nn.Conv2d(32, 3, 3, padding=1), half(2, 32, 128, 257)),
+    ],
+    "product_per_row": [
+        lambda: (nn.Sequential(nn.Conv3d(80, 32, 3, 1, 1), nn.ReLU()), half(2, 80, 2, 4, 5)),
+        lambda: (nn.Conv2d(352, 32, (3, 2), (1, 2), (2, 0), bias=False), half(1, 352, 30, 31)),
+    ],
+    "shuffled_weights": [
+        lambda: (upscale(3), images((1, 8, 2, 3), (3, 8, 6, 7))),
+        lambda: (upscale(2, bias=False), half(2, 8, 4, 5)),
+    ],
+    "split_k": [
+        lambda: (nn.Linear(2048, 24), images((1, 20, 2048), (5, 30, 2048))),
+        lambda: (nn.Linear(2080, 8, bias=False), half(49, 2080)),
     ],
     "mean_as_product": [
         lambda: (large_mean(nn.AdaptiveAvgPool2d(1)), images((1, 8, 30, 70), (8, 8, 30, 70))),
@@ -185,6 +207,12 @@ NEAR_MISSES = {
     "taps_as_channels": lambda: (nn.Conv2d(3, 64, 3, dilation=2), half(1, 3, 8, 8)),
     "one_position": lambda: (nn.Conv2d(8, 8, 1, padding=1), half(1, 8, 1, 1)),
     "product_per_tap": lambda: (nn.Conv2d(512, 16, 3, groups=2), half(1, 512, 4, 4)),
+    "product_per_row": lambda: (nn.Conv3d(80, 32, 3, 2, 1), half(1, 80, 4, 4, 4)),
+    "shuffled_weights": lambda: (
+        Calls(lambda f, x: (F.pixel_shuffle(y := f(x), 2), y), nn.Conv2d(8, 32, 1)),
+        half(1, 8, 3, 3),
+    ),
+    "split_k": lambda: (nn.Linear(2048, 8), half(1, 2048)),
 }
 
 
@@ -228,7 +256,9 @@ def test_a_mask_that_hides_a_query_is_not_narrowed(hiding):
     assert "narrow_mask" not in check(model, (x,)).report.rewrites
 
 
-@pytest.mark.parametrize("name", ["taps_as_channels", "padded_channels", "product_per_tap"])
+@pytest.mark.parametrize(
+    "name", ["taps_as_channels", "padded_channels", "product_per_tap", "product_per_row"]
+)
 def test_a_nan_reaches_no_further(name):
     model, x = CASES[name][1]()
     x[0, 1, 2, 3] = math.nan
@@ -237,6 +267,28 @@ def test_a_nan_reaches_no_further(name):
     ).half()
     assert 0 < model(x).isnan().sum() < model(x).numel()
     assert name in check(model, (x,)).report.rewrites
+
+
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [("taps_as_channels", 2), ("shuffled_weights", 0), ("split_k", 0), ("mean_as_product", 0)],
+)
+def test_the_batch_ladder_sees_through_a_rewrite(name, index):
+    model, x = CASES[name][index]()
+    low, opt, high = ((batch, *x.max[1:]) for batch in (1, 8, 16))
+    x = poros.Input(min=low, opt=opt, max=high, dtype=HALF)
+    report = poros.compile(model.half(), (x,), executor="simulator", verify=False).report
+    assert name in report.rewrites
+    assert report.engines[0].padded, report.profile_notes
+
+
+@pytest.mark.poros_gpu
+def test_a_mean_of_many_like_values_is_not_summed_in_fp16():
+    model = Calls(lambda conv, x: conv(x).relu().mean((2, 3)), nn.Conv2d(8, 2048, 1)).half().cuda()
+    x = 1 + half(4, 8, 64, 64).cuda() / 10
+    compiled = poros.compile(model, (x,), verify=False)
+    assert "mean_as_product" in compiled.report.rewrites
+    assert_matches(compiled(x), model(x), max_error=5e-3)
 
 
 def test_rewrites_follow_the_precision_and_spare_what_stays_in_pytorch():

@@ -19,8 +19,11 @@ from poros_py.lowering.rewrites.masks import causal_mask, narrow_mask
 from poros_py.lowering.rewrites.matching import Rewriter, is_ours
 from poros_py.lowering.rewrites.pooling import mean_as_product
 from poros_py.lowering.rewrites.rows import unused_rows
-from poros_py.lowering.rewrites.small_maps import one_position, product_per_tap
+from poros_py.lowering.rewrites.shuffles import shuffled_weights
+from poros_py.lowering.rewrites.small_maps import one_position
+from poros_py.lowering.rewrites.split_k import split_k
 from poros_py.lowering.rewrites.stems import patches_as_product, taps_as_channels
+from poros_py.lowering.rewrites.taps import product_per_row, product_per_tap
 
 Rewrite = Callable[[Rewriter, Node], bool]
 BEFORE_PRECISION: tuple[Rewrite, ...] = (written_out_gelu,)
@@ -31,11 +34,14 @@ AFTER_PRECISION: tuple[Rewrite, ...] = (
     merged_heads,
     packed_heads,
     gelu_in_product,
+    split_k,
     patches_as_product,
     taps_as_channels,
     padded_channels,
     one_position,
+    shuffled_weights,
     product_per_tap,
+    product_per_row,
     mean_as_product,
 )
 BARRIERS: tuple[Rewrite, ...] = (pointwise_convolutions, second_tensor_in_epilogue)

@@ -11,13 +11,17 @@ from poros_py.lowering.rewrites.matching import Rewriter, convolution_of, is_hal
 
 aten = torch.ops.aten
 CHANNEL_STEP = 8
+WIDE_STEP = 32
 _ACTIVATIONS = (aten.relu.default, aten.silu.default, aten.hardswish.default, aten.gelu.default)
 
 
 def padded_channels(rewriter: Rewriter, node: Node) -> bool:
     """Widens the map between two convolutions that only an activation separates."""
     second = convolution_of(node)
-    if second is None or not is_half(node) or second.inputs % CHANNEL_STEP == 0:
+    if second is None or not is_half(node):
+        return False
+    step = WIDE_STEP if second.inputs > 2 * WIDE_STEP and not second.is_pointwise else CHANNEL_STEP
+    if second.inputs % step == 0:
         return False
     activation = second.x
     if not is_ours(activation, *_ACTIVATIONS) or activation.kwargs or len(activation.users) > 1:
@@ -26,18 +30,18 @@ def padded_channels(rewriter: Rewriter, node: Node) -> bool:
     first = convolution_of(before)
     if first is None or len(before.users) > 1:
         return False
-    return rewriter.replace(node, _widened, first.x, first[1:], activation.target, second[1:])
+    return rewriter.replace(node, _widened, first.x, first[1:], activation.target, second[1:], step)
 
 
 Settings = tuple[Tensor, Tensor | None, list[int], list[int]]
 
 
 def _widened(
-    x: Tensor, first: Settings, activation: Callable[[Tensor], Tensor], second: Settings
+    x: Tensor, first: Settings, activation: Callable[[Tensor], Tensor], second: Settings, step: int
 ) -> Tensor:
     """Channels are doubled, and each twin counts half. Zeros would turn an infinity into NaN."""
     (before, bias, *moves), (after, *rest) = first, second
-    while missing := min(-len(before) % CHANNEL_STEP, len(before)):
+    while missing := min(-len(before) % step, len(before)):
         before = torch.cat([before, before[:missing]])
         bias = None if bias is None else torch.cat([bias, bias[:missing]])
         halves = after[:, :missing] / 2

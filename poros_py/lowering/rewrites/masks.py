@@ -76,7 +76,7 @@ def _is_all_true(node: Node) -> bool:
     if (value := constant_of(node)) is not None:
         return bool(value.all())
     if is_ours(node, aten.ge.Scalar):
-        return node.args[1] == 0 and _is_positions(node.all_input_nodes[0])
+        return bool(node.args[1] == 0) and _is_positions(node.all_input_nodes[0])
     return is_ours(node, *_ANDS, *_KEEP_VALUES) and all(map(_is_all_true, node.all_input_nodes))
 
 

@@ -1,9 +1,11 @@
 """What rewrites share: looking at nodes, and putting PyTorch calls in the place of one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Node
 
 from poros_py.graph.metadata import Place, place_of
@@ -14,6 +16,12 @@ from poros_py.network.registry import is_built_in
 
 aten = torch.ops.aten
 _RENAMINGS = (aten.alias.default, aten.clone.default, aten.contiguous.default, aten.detach.default)
+_CONVOLUTIONS = (
+    aten.conv2d.default,
+    aten.conv3d.default,
+    aten.convolution.default,
+    aten._convolution.default,
+)
 
 
 class Rewriter:
@@ -37,7 +45,7 @@ class Rewriter:
 
 
 class Convolution(NamedTuple):
-    """A batched 2-D convolution with constant weights, one group and no dilation."""
+    """A batched convolution with constant weights and one group, less its dilation."""
 
     x: Node
     weight: Node
@@ -95,19 +103,30 @@ def has_constant_weights(node: Node) -> bool:
     return all(each is None or constant_of(each) is not None for each in weights)
 
 
-def convolution_of(node: Any) -> Convolution | None:
-    if not is_ours(node, aten.conv2d.default, aten.convolution.default, aten._convolution.default):
+def convolution_of(
+    node: Any, ranks: Container[int] = (2,), may_dilate: bool = False
+) -> Convolution | None:
+    if not is_ours(node, *_CONVOLUTIONS):
         return None
     given = named_arguments(node)
-    if len(shape_of(node)) != 4 or len(shape_of(given["weight"])) != 4:
+    rank = len(shape_of(given["weight"])) - 2
+    if rank not in ranks or len(shape_of(node)) != rank + 2 or not has_constant_weights(node):
         return None
-    stride, padding, dilation = (pair(given[name]) for name in ("stride", "padding", "dilation"))
-    is_plain = given["groups"] == 1 and dilation == (1, 1) and not given.get("transposed")
-    if not is_plain or not has_constant_weights(node):
+    if given["groups"] != 1 or given.get("transposed"):
         return None
-    return Convolution(given["input"], given["weight"], given["bias"], stride, padding)
+    if not may_dilate and max(per_axis(node, "dilation")) > 1:
+        return None
+    moves = (per_axis(node, "stride"), per_axis(node, "padding"))
+    return Convolution(given["input"], given["weight"], given["bias"], *moves)
 
 
-def pair(value: Any) -> tuple[Any, ...]:
+def per_axis(convolution: Node, name: str) -> tuple[int, ...]:
+    """Its stride, padding or dilation, with a value for each spatial axis."""
+    value = named_arguments(convolution)[name]
     values = tuple(value) if isinstance(value, list | tuple) else (value,)
-    return values * 2 if len(values) == 1 else values
+    return values * (len(shape_of(convolution)) - 2) if len(values) == 1 else values
+
+
+def convolve(x: Tensor, *args: Any) -> Tensor:
+    """`conv2d` or `conv3d`, by the rank."""
+    return (F.conv2d if x.ndim == 4 else F.conv3d)(x, *args)

@@ -17,7 +17,9 @@ aten = torch.ops.aten
 MIN_ELEMENTS = 2**20
 MIN_AREA = 196
 MAX_AREA = 2**14
-"""Its inverse is the least normal float16."""
+MAX_TERMS = 200
+"""Of one matmul, which sums in fp16. A sum of 4,096 like terms is off by several percent."""
+MIN_TERMS = 24
 _PRODUCT_ROWS = 8
 
 
@@ -35,7 +37,9 @@ def mean_as_product(rewriter: Rewriter, node: Node) -> bool:
         return False
     if rewriter.opt(batch) * channels * area < MIN_ELEMENTS or not _follows_convolution(x):
         return False
-    return rewriter.replace(node, _summed, x, len(shape_of(node)) == 4)
+    lengths = [n for n in range(MIN_TERMS, MAX_TERMS + 1) if area % n == 0]
+    terms = max(lengths, key=lambda n: (n % 8 == 0, n), default=None)
+    return terms is not None and rewriter.replace(node, _summed, x, terms, len(shape_of(node)) == 4)
 
 
 def _is_mean_of_maps(node: Node) -> bool:
@@ -56,10 +60,11 @@ def _follows_convolution(x: Node) -> bool:
     return "conv" in str(x.target)
 
 
-def _summed(x: Tensor, keeps_axes: bool) -> Tensor:
+def _summed(x: Tensor, terms: int, keeps_axes: bool) -> Tensor:
     batch, channels, height, width = x.shape
-    share = 2.0 ** -math.ceil(math.log2(height * width))  # Exact, and the sum cannot overflow.
-    shares = torch.full((1, _PRODUCT_ROWS, height * width), share, dtype=x.dtype)
-    total = (shares @ x.permute(0, 2, 3, 1).reshape(batch, -1, channels)).select(1, 0)
-    mean = (total.float() * (1 / (share * height * width))).to(x.dtype)
+    share = 2.0 ** -math.ceil(math.log2(terms))  # Exact, and the sum cannot overflow.
+    shares = torch.full((1, _PRODUCT_ROWS, terms), share, dtype=x.dtype)
+    sums = (shares @ x.permute(0, 2, 3, 1).reshape(-1, terms, channels)).select(1, 0)
+    total = sums.reshape(batch, -1, channels).float().sum(1)
+    mean = (total * (1 / (share * height * width))).to(x.dtype)
     return mean.unflatten(1, (-1, 1, 1)) if keeps_axes else mean

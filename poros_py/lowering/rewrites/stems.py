@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from poros_py.lowering.rewrites.matching import Rewriter, convolution_of, is_half
+from poros_py.lowering.rewrites.matching import Rewriter, convolution_of, convolve, is_half
 
 FEW_CHANNELS = 4
-MIN_OUTPUTS = 64
-"""With fewer, TensorRT's own kernel for few channels is as fast."""
+MIN_OUTPUTS = {2: 64, 3: 16}
+"""By rank. With fewer, TensorRT's own kernel for few channels is as fast."""
 CHANNEL_STEP = 16
 
 
@@ -41,10 +41,10 @@ def taps_as_channels(rewriter: Rewriter, node: Node) -> bool:
 
     Unlike square blocks, this adds no zero taps, which would spread a NaN to its neighbours.
     """
-    conv = convolution_of(node)
+    conv = convolution_of(node, ranks=(2, 3))
     if conv is None or not is_half(node) or conv.inputs > FEW_CHANNELS:
         return False
-    if conv.outputs < MIN_OUTPUTS or not 3 <= conv.window[1] <= 8:
+    if conv.outputs < MIN_OUTPUTS[len(conv.window)] or not 3 <= conv.window[-1] <= 8:
         return False
     return rewriter.replace(node, _by_rows, *conv)
 
@@ -52,10 +52,11 @@ def taps_as_channels(rewriter: Rewriter, node: Node) -> bool:
 def _by_rows(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]
 ) -> Tensor:
-    outputs, channels, tall, wide = weight.shape
-    padded = F.pad(x, (padding[1], padding[1]))
-    reach = (padded.shape[3] - wide) // stride[1] * stride[1] + 1
-    taps = torch.cat([padded[..., tap : tap + reach : stride[1]] for tap in range(wide)], 1)
-    kernel = weight.permute(0, 3, 1, 2).reshape(outputs, wide * channels, tall, 1)
-    more = (0, 0, 0, 0, 0, -(wide * channels) % CHANNEL_STEP)
-    return F.conv2d(F.pad(taps, more), F.pad(kernel, more), bias, (stride[0], 1), (padding[0], 0))
+    outputs, channels, *window, wide = weight.shape
+    padded, step = F.pad(x, (padding[-1], padding[-1])), stride[-1]
+    reach = (padded.shape[-1] - wide) // step * step + 1
+    taps = torch.cat([padded[..., tap : tap + reach : step] for tap in range(wide)], 1)
+    kernel = weight.movedim(-1, 1).reshape(outputs, wide * channels, *window, 1)
+    more = (0, 0) * len(stride) + (0, -(wide * channels) % CHANNEL_STEP)
+    moves = (*stride[:-1], 1), (*padding[:-1], 0)
+    return convolve(F.pad(taps, more), F.pad(kernel, more), bias, *moves)
