@@ -160,7 +160,7 @@ CASES = {
         lambda: (nn.Conv2d(3, 64, 7, 2, 3), images((1, 3, 5, 5), (2, 3, 18, 21))),
         lambda: (nn.Conv2d(4, 64, (2, 3), (1, 3), (1, 0), bias=False), half(1, 4, 9, 11)),
         lambda: (
-            nn.Conv3d(3, 16, (3, 5, 7), (1, 2, 2), (1, 2, 3)),
+            nn.Conv3d(3, 64, (3, 5, 7), (1, 2, 2), (1, 2, 3)),
             images((1, 3, 2, 5, 5), (2, 3, 3, 8, 11)),
         ),
     ],
@@ -169,6 +169,10 @@ CASES = {
         lambda: (
             nn.Sequential(nn.Conv2d(8, 10, 3, 2, 1), nn.ReLU(), nn.Conv2d(10, 8, 2)),
             half(1, 8, 7, 7),
+        ),
+        lambda: (
+            nn.Sequential(nn.Conv2d(8, 80, 1), nn.ReLU(), nn.Conv2d(80, 8, 3)),
+            half(1, 8, 4, 4),
         ),
     ],
     "one_position": [lambda: (excite(8), images((1, 16, 1, 1), (4, 16, 5, 5)))],
@@ -179,8 +183,8 @@ CASES = {
         lambda: (nn.Conv2d(32, 3, 3, padding=1), half(2, 32, 128, 257)),
     ],
     "product_per_row": [
-        lambda: (nn.Sequential(nn.Conv3d(80, 32, 3, 1, 1), nn.ReLU()), half(2, 80, 2, 4, 5)),
-        lambda: (nn.Conv2d(352, 32, (3, 2), (1, 2), (2, 0), bias=False), half(1, 352, 30, 31)),
+        lambda: (nn.Sequential(nn.Conv3d(160, 32, 3, 1, 1), nn.ReLU()), half(2, 160, 2, 4, 5)),
+        lambda: (nn.Conv2d(704, 32, (3, 2), (1, 2), (2, 0), bias=False), half(1, 704, 20, 21)),
     ],
     "shuffled_weights": [
         lambda: (upscale(3), images((1, 8, 2, 3), (3, 8, 6, 7))),
@@ -207,7 +211,7 @@ NEAR_MISSES = {
     "taps_as_channels": lambda: (nn.Conv2d(3, 64, 3, dilation=2), half(1, 3, 8, 8)),
     "one_position": lambda: (nn.Conv2d(8, 8, 1, padding=1), half(1, 8, 1, 1)),
     "product_per_tap": lambda: (nn.Conv2d(512, 16, 3, groups=2), half(1, 512, 4, 4)),
-    "product_per_row": lambda: (nn.Conv3d(80, 32, 3, 2, 1), half(1, 80, 4, 4, 4)),
+    "product_per_row": lambda: (nn.Conv3d(160, 32, 3, 2, 1), half(1, 160, 4, 4, 4)),
     "shuffled_weights": lambda: (
         Calls(lambda f, x: (F.pixel_shuffle(y := f(x), 2), y), nn.Conv2d(8, 32, 1)),
         half(1, 8, 3, 3),

@@ -12,6 +12,7 @@ from poros_py.lowering.rewrites.matching import Rewriter, convolution_of, is_hal
 aten = torch.ops.aten
 CHANNEL_STEP = 8
 WIDE_STEP = 32
+"""For a wide convolution with several taps, whose kernel loads this many channels at once."""
 _ACTIVATIONS = (aten.relu.default, aten.silu.default, aten.hardswish.default, aten.gelu.default)
 
 

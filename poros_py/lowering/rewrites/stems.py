@@ -8,8 +8,8 @@ from torch.fx import Node
 from poros_py.lowering.rewrites.matching import Rewriter, convolution_of, convolve, is_half
 
 FEW_CHANNELS = 4
-MIN_OUTPUTS = {2: 64, 3: 16}
-"""By rank. With fewer, TensorRT's own kernel for few channels is as fast."""
+MIN_OUTPUTS = 64
+"""With fewer, TensorRT's own kernel for few channels is as fast."""
 CHANNEL_STEP = 16
 
 
@@ -44,7 +44,7 @@ def taps_as_channels(rewriter: Rewriter, node: Node) -> bool:
     conv = convolution_of(node, ranks=(2, 3))
     if conv is None or not is_half(node) or conv.inputs > FEW_CHANNELS:
         return False
-    if conv.outputs < MIN_OUTPUTS[len(conv.window)] or not 3 <= conv.window[-1] <= 8:
+    if conv.outputs < MIN_OUTPUTS or not 3 <= conv.window[-1] <= 8:
         return False
     return rewriter.replace(node, _by_rows, *conv)
 

@@ -30,9 +30,8 @@ MIN_DILATION = 8
 FEW_OUTPUTS = 4
 MIN_POSITIONS = 2**16
 """For few outputs. With less, the kernel that adds the shares costs what the matmul saves."""
-MAX_RESULTS = 85 * 128 * 128
-"""With more, tiles of 128x128 keep most of an H100's 132 multiprocessors busy."""
-MIN_ROW_TERMS = 2048
+ROW_LIMITS = ((4096, 44 * 128 * 128), (5120, 85 * 128 * 128))
+"""The least terms and the most results, where the rows' tiles fill an H100 once, and twice."""
 
 
 def product_per_tap(rewriter: Rewriter, node: Node) -> bool:
@@ -41,13 +40,13 @@ def product_per_tap(rewriter: Rewriter, node: Node) -> bool:
     if conv is None or not _is_static_fp16(node) or not 1 < math.prod(conv.window) <= MAX_TAPS:
         return False
     dilation = per_axis(node, "dilation")
-    if not _is_faster_by_taps(conv, dilation):
+    if not _is_faster_by_taps(node, conv, dilation):
         return False
     last = _with_relu(node)
     return rewriter.replace(last, _by_taps, *conv, dilation, last is not node)
 
 
-def _is_faster_by_taps(conv: Convolution, dilation: tuple[int, ...]) -> bool:
+def _is_faster_by_taps(node: Node, conv: Convolution, dilation: tuple[int, ...]) -> bool:
     batch, _, height, width = shape_of(conv.x)
     positions, taps = batch * height * width, math.prod(conv.window)
     if conv.outputs <= FEW_OUTPUTS:  # As a super-resolution model ends. Its tiles are mostly empty.
@@ -57,7 +56,9 @@ def _is_faster_by_taps(conv: Convolution, dilation: tuple[int, ...]) -> bool:
         return False
     if min(dilation) >= MIN_DILATION and conv.stride == (1, 1) and 4 * conv.outputs <= conv.inputs:
         return True
-    return bool(positions <= MAX_POSITIONS)  # The long sum is spread over the whole GPU.
+    may_go_by_rows = max(dilation) == 1 and _is_faster_by_rows(node, conv)
+    # The long sum is spread over the whole GPU.
+    return bool(positions <= (MAX_POSITIONS // 2 if may_go_by_rows else MAX_POSITIONS))
 
 
 def _by_taps(
@@ -86,14 +87,17 @@ def _by_taps(
 def product_per_row(rewriter: Rewriter, node: Node) -> bool:
     """One wider convolution gives the share of each row of the window, or each frame in 3-D."""
     conv = convolution_of(node, ranks=(2, 3))
-    if conv is None or not _is_static_fp16(node) or conv.window[0] != 3 or conv.stride[0] != 1:
-        return False
-    if math.prod(conv.window) * conv.inputs < MIN_ROW_TERMS or conv.outputs % 32:
-        return False
-    if math.prod(shape_of(node)) > MAX_RESULTS:
+    if conv is None or not _is_static_fp16(node) or not _is_faster_by_rows(node, conv):
         return False
     last = _with_relu(node)
     return rewriter.replace(last, _by_rows, *conv, last is not node)
+
+
+def _is_faster_by_rows(node: Node, conv: Convolution) -> bool:
+    if conv.window[0] != 3 or conv.stride[0] != 1 or conv.outputs % 32:
+        return False
+    terms, results = math.prod(conv.window) * conv.inputs, math.prod(shape_of(node))
+    return any(terms >= least and results <= most for least, most in ROW_LIMITS)
 
 
 def _by_rows(
