@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch.fx import Node
 
-from poros_py.builder.failures import Search, around_failures
+from poros_py.builder.failures import Search, around_failures, around_stall
 from poros_py.graph.symbols import Sizes
 from poros_py.graph.variant import Variant
 from poros_py.options import Options
 from poros_py.overrides import Overrides, Profiles
-from poros_py.program import EngineSpec
+from poros_py.program import EngineSpec, Stall
 from poros_py.runtime.executable import Executable
 from poros_py.verification.samples import served_sizes, sizes_to_try
 from poros_py.verification.trial import SourceFails, Trials
@@ -26,6 +26,9 @@ def built(nodes: Sequence[Node], overrides: Overrides, options: Options) -> Sear
     if wanted := overrides.profiles:
         if isinstance(outcome := (yield overrides), Executable):
             return outcome
+        for failure in outcome:  # Such a chain would stall again without the profiles.
+            if isinstance(failure, Stall) and failure.cuts:
+                overrides = around_stall(overrides, failure, options)
         overrides = dataclasses.replace(overrides, profiles=Profiles())
     general = yield from around_failures(nodes, overrides, options)
     return (yield from _pinned_again(general, wanted, lambda _: "")) if wanted else general

@@ -32,8 +32,7 @@ def around_failures(nodes: Sequence[Node], overrides: Overrides, options: Option
     while isinstance(failures := (yield overrides), list):
         stalls = [each for each in failures if isinstance(each, Stall)]
         for stall in stalls:
-            _report(stall, options)
-            overrides = _cut(overrides, stall)
+            overrides = around_stall(overrides, stall, options)
         if failures and not stalls:  # With none, a plan from the cache is to be built again.
             failure, keys = failures[0], set(failures[0].keys)
             if (narrowed := narrowed + 1) < MAX_NARROWED:
@@ -44,7 +43,9 @@ def around_failures(nodes: Sequence[Node], overrides: Overrides, options: Option
     return failures
 
 
-def _cut(overrides: Overrides, stall: Stall) -> Overrides:
+def around_stall(overrides: Overrides, stall: Stall, options: Options) -> Overrides:
+    """Cuts the engine, or gives it to PyTorch if it cannot be cut further."""
+    _report(stall, options)
     keys = stall.keys
     evenly = [keys[len(keys) * piece // PIECES] for piece in range(1, PIECES)]
     for places in (stall.cuts, evenly):

@@ -21,7 +21,7 @@ from poros_py.capture.size_buffers import KnownSizes
 from poros_py.capture.size_keys import hashing_sizes, holds_a_size, refuse_other_lookups
 from poros_py.capture.spies import GeneratorSpy, Spy
 from poros_py.capture.state import Snapshot
-from poros_py.capture.torch_private import on_data_dependent_error
+from poros_py.capture.torch_private import on_data_dependent_error, skip_fake_cache
 from poros_py.capture.traceable import Traceable
 from poros_py.capture.variables import MISSING, RandomState, SizeKey, Variable, holds_tensors
 from poros_py.capture.watching import ConstantWrites, Watcher
@@ -231,6 +231,7 @@ class Session:
                     low, _, high = self._signature.ranges[ours]
                     declare_symbol(self.env, theirs, max(low, 1), self.sizes[ours], high)
                     self.rename[theirs] = ours
+                    skip_fake_cache(tensor)
                     self.recorder = self.recorder or GuardRecorder(self.env, self._note_fixed_size)
 
     def _note_fixed_size(self) -> None:

@@ -36,6 +36,11 @@ def untrack_inputs(env: Any) -> None:
     env.tracked_fakes = None
 
 
+def skip_fake_cache(tensor: Any) -> None:
+    """Stops caching ops in this input's trace, which dynamic sizes make up to twice as slow."""
+    tensor.fake_mode.cache_enabled = False
+
+
 def attribute_reader() -> Callable[[torch.fx.Node], Any]:
     """A function that gives what a `get_attr` node of the running trace stands for."""
     tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]

@@ -14,6 +14,7 @@ _SCATTERS: dict[Any, Any] = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
 }
+_VIEWS = (*_SCATTERS, aten.alias.default)
 _GIVE_BOOL = (
     "eq_",
     "ne_",
@@ -37,7 +38,9 @@ def remove_unobserved_writes(graph: Graph) -> bool:
     sharing: dict[int, list[Node]] = defaultdict(list)
     replacements, scattered = {}, []
     for node in graph.nodes:
-        if isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
+        if node.target is aten.detach_.default:  # It follows each `torch.tensor(...)`.
+            replacements[node] = aten.alias.default
+        elif isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
             replacements[node] = _out_of_place(node.target)
             if replacements[node] is None or not _keeps_its_dtype(node):
                 return False
@@ -47,7 +50,7 @@ def remove_unobserved_writes(graph: Graph) -> bool:
             read_later = [x for x in holders if any(position[u] > position[node] for u in x.users)]
             if not read_later:
                 holders.clear()
-            elif not has_strides and read_later == holders[:1] == [_whole_behind(node)]:
+            elif not has_strides and _sets_a_part(node, holders[0], read_later):
                 scattered.append(node)
             else:
                 return False
@@ -61,28 +64,52 @@ def remove_unobserved_writes(graph: Graph) -> bool:
     return True
 
 
-def _whole_behind(write: Node) -> Node | None:
-    """The tensor that the write sets a part of, as in `whole[1, 2:] = x`."""
+def _sets_a_part(write: Node, whole: Node, read_later: list[Node]) -> bool:
+    """Whether it is `whole[1, 2:] = x`, after which only the whole and its slices are read."""
     part: Any = write.args[0]
-    if part.target not in _SCATTERS or torch.Tag.inplace_view in getattr(write.target, "tags", ()):
-        return None
-    while part.target in _SCATTERS:
-        part = part.args[0]
-    return part  # type: ignore[no-any-return]
+    if part is whole or torch.Tag.inplace_view in getattr(write.target, "tags", ()):
+        return False
+    return all(_whole_behind(each) is whole for each in (part, *read_later))
+
+
+def _whole_behind(part: Node) -> Node:
+    while part.target in _VIEWS:
+        part = part.all_input_nodes[0]
+    return part
 
 
 def _scatter_back(write: Node, position: dict[Node, int]) -> None:
     """Gives what reads the whole after the write a copy of it with the new part."""
     part: Any = write.args[0]
     updated = write
-    while part.target in _SCATTERS:
+    while part.target in _VIEWS:
         whole, *where = part.args
         with write.graph.inserting_after(updated):
-            arguments = (whole, updated, *where)
-            updated = write.graph.call_function(_SCATTERS[part.target], arguments, part.kwargs)
+            if part.target in _SCATTERS:
+                arguments = (whole, updated, *where)
+                updated = write.graph.call_function(_SCATTERS[part.target], arguments, part.kwargs)
+            else:  # Not an alias, which a later write would take for a view of this one's result.
+                updated = write.graph.call_function(aten.clone.default, (updated,))
         updated.meta.update(write.meta, val=whole.meta["val"])
         position[updated], part = position[write], whole
-    part.replace_all_uses_with(updated, lambda user: position[user] > position[write])
+    _read_from(updated, part, position)
+
+
+def _read_from(new: Node, old: Node, position: dict[Node, int]) -> None:
+    """Has what follows `new` read it in place of `old`, through views that are made again."""
+
+    def is_read_later(node: Node) -> bool:
+        return any(
+            position[user] > position[new] or (user.target in _VIEWS and is_read_later(user))
+            for user in node.users
+        )
+
+    old.replace_all_uses_with(new, lambda user: position[user] > position[new])
+    for view in [each for each in old.users if each.target in _VIEWS and is_read_later(each)]:
+        with new.graph.inserting_after(new):
+            again = new.graph.node_copy(view, lambda each: new if each is old else each)
+        position[again] = position[new]
+        _read_from(again, view, position)
 
 
 def _out_of_place(op: OpOverload) -> Any:

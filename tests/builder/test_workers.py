@@ -19,6 +19,7 @@ import poros_py as poros
 from poros_py import progress
 from poros_py.builder import jobs, limits, workers
 from poros_py.network import definition, trt
+from poros_py.overrides import Overrides
 from poros_py.runtime.stderr import without_tensorrts_noise
 from poros_py.testing import assert_matches, check
 
@@ -101,6 +102,23 @@ def test_a_stall_is_cut_reported_remembered_and_saved(cache, built, monkeypatch,
     compiled.save(tmp_path / "cut.poros")
     assert poros.load(tmp_path / "cut.poros", cache=False).report == compiled.report
     assert not built
+
+
+def test_a_stall_with_pinned_profiles_is_waited_for_once(monkeypatch):
+    monkeypatch.setenv("POROS_BUILD_SECONDS", "3")
+    stalls, cut = [], Overrides.with_cuts
+    monkeypatch.setattr(
+        Overrides, "with_cuts", lambda old, *new: stalls.append(old.profiles) or cut(old, *new)
+    )
+    rounds, rows = normalising(6), poros.Input(min=(2, 4), opt=(4, 4), max=(6, 4))
+
+    def model(x):
+        return rounds(x @ X.to(x.device))
+
+    compiled = poros.compile(model, (rows,), executor="simulator", cache=False)
+    assert stalls[0].pinned
+    assert compiled.report.engines[0].pinned
+    assert_matches(compiled(X), model(X))
 
 
 @pytest.mark.slow
