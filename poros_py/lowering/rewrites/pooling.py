@@ -17,6 +17,7 @@ aten = torch.ops.aten
 MIN_ELEMENTS = 2**20
 MIN_AREA = 196
 MAX_AREA = 2**14
+"""Larger maps have not been timed."""
 MAX_TERMS = 200
 """Of one matmul, which sums in fp16. A sum of 4,096 like terms is off by several percent."""
 MIN_TERMS = 24
