@@ -354,16 +354,19 @@ def growth_over_compiles():
     return held[-1] - held[3]
 
 
+def in_a_new_process(measure):
+    """There, no memory that earlier tests freed can hide the growth."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure).result()
+
+
 @reproduces("KERNELS_ARE_NEVER_UNLOADED")
 def test_loading_an_engine_again_and_again():
-    # In a new process, where no memory that earlier tests freed can hide the growth.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert pool.submit(growth_over_compiles).result() < 2
+    assert in_a_new_process(growth_over_compiles) < 2
 
 
-@reproduces("CONTEXT_GROWS_WITH_SHAPES")
-def test_changing_a_contexts_shape_again_and_again(monkeypatch):
-    monkeypatch.setattr(gpu, "MAX_CHANGES_OF_SHAPE", math.inf)
+def growth_over_changes_of_shape():
+    gpu.MAX_CHANGES_OF_SHAPE = math.inf
     model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.SiLU(), nn.Conv2d(8, 8, 3))
     compiled = poros.compile(model, (dynamic(2, 8, 12, 12),), cuda_graphs=False)
     inputs, held = [torch.randn(n, 8, 13, 13, device="cuda") for n in (1, 2)], []  # Not pinned.
@@ -371,7 +374,12 @@ def test_changing_a_contexts_shape_again_and_again(monkeypatch):
         for x in inputs * calls:
             compiled(x)
         held.append(resident_megabytes())
-    assert held[1] - held[0] < 5
+    return held[1] - held[0]
+
+
+@reproduces("CONTEXT_GROWS_WITH_SHAPES")
+def test_changing_a_contexts_shape_again_and_again():
+    assert in_a_new_process(growth_over_changes_of_shape) < 5
 
 
 def test_every_bug_has_a_reproducer_and_is_cited():
