@@ -104,6 +104,7 @@ def test_a_stall_is_cut_reported_remembered_and_saved(cache, built, monkeypatch,
     assert not built
 
 
+@pytest.mark.slow
 def test_a_stall_with_pinned_profiles_is_waited_for_once(monkeypatch):
     monkeypatch.setenv("POROS_BUILD_SECONDS", "3")
     stalls, cut = [], Overrides.with_cuts
