@@ -1,9 +1,11 @@
 """Sums, products and quotients, element by element."""
 
+import math
+
 import torch
 
-from poros_py.converters.floats import exact_fmod, is_negative, truncated
-from poros_py.network import Elementwise, Network, Tensor, converter
+from poros_py.converters.floats import exact_fmod, scaled_rest, truncated
+from poros_py.network import Elementwise, Network, Tensor, Unary, converter
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -69,13 +71,11 @@ def floor_divide(net: Network, x: Tensor, y: Tensor) -> Tensor:
     x, y = in_working_dtype(net, x, y)
     if not x.dtype.is_floating_point:
         return x // y
-    rest = exact_fmod(x, y)
-    nearly_whole = (x - rest) / y - _signs_differ(rest, y).widened()
-    below = nearly_whole.floor()
-    whole = below + (nearly_whole - below > 0.5).widened()
     quotient = x / y
-    signed = net.where(is_negative(quotient), -whole.abs(), whole.abs())  # For the sake of -0.0.
-    return net.where(y.eq(0), quotient, signed)
+    nearest = net.unary(Unary.ROUND, quotient)
+    rest = net.where(nearest.eq(0), x, scaled_rest(x, y, nearest))
+    whole = net.where(_signs_differ(rest, y), nearest - 1, nearest)
+    return net.where(y.eq(0), quotient, net.where(x.isinf(), math.nan, whole))
 
 
 @converter(aten.fmod.Tensor, aten.fmod.Scalar, prims.fmod.default)

@@ -1,5 +1,6 @@
 """Ops on a float's sign, exponent and mantissa, computed since TensorRT cannot view its bits."""
 
+import itertools
 import math
 
 import torch
@@ -65,6 +66,25 @@ def exact_fmod(x: Tensor, y: Tensor) -> Tensor:
         divided = _long_division_rest(x.abs(), y.abs())
         rest = net.where(defined, net.where(x.abs() < y.abs(), x.abs(), divided), math.nan)
     return net.where(is_negative(x), -rest, rest)
+
+
+def scaled_rest(x: Tensor, y: Tensor, quotient: Tensor) -> Tensor:
+    """`x - quotient * y` times a power of two, with the exact sign. `quotient` is near `x / y`.
+
+    Products of 8-bit pieces round nothing, nor does taking them off from the largest down. It is a
+    tenth of `exact_fmod`'s layers, whose long chain can stall the builder.
+    """
+    scale = x.net.where(x.abs() > 1, 2.0**-4, 2.0**64)  # Away from overflow and from subnormals.
+    rest, firsts, seconds = x * scale, _pieces(quotient), _pieces(y * scale)
+    for first, second in sorted(itertools.product(range(3), repeat=2), key=sum):
+        rest = rest - firsts[first] * seconds[second]
+    return rest
+
+
+def _pieces(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    high = x.to(torch.bfloat16).to(torch.float32)
+    middle = (rest := x - high).to(torch.bfloat16).to(torch.float32)
+    return high, middle, rest - middle
 
 
 def _long_division_rest(x: Tensor, y: Tensor) -> Tensor:

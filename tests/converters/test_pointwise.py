@@ -142,6 +142,15 @@ def test_float_floor_division_is_pythons():
     check(lambda x, y: with_signs([x // y, x // 2]), all_pairs(values), atol=0)
 
 
+def test_float_floor_division_is_exact_beside_whole_quotients():
+    generator = torch.Generator().manual_seed(0)
+    powers = torch.randint(-100, 100, (4000,), generator=generator)
+    y = torch.randn(4000, generator=generator) * 2.0**powers
+    whole = (2 ** (torch.rand(4000, generator=generator) * 20)).round()
+    x = torch.stack([(whole * y).nextafter(y * toward) for toward in (INF, 0)] + [whole * y])
+    check(lambda x, y: (x // y, -x // y), (x, y), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_exponents_and_neighbours_are_exact(dtype):
     limits = torch.finfo(dtype)
