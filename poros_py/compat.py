@@ -19,7 +19,7 @@ from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph.inputs import Input
 from poros_py.graph.torch_private import pytree
 from poros_py.options import Options
-from poros_py.runtime.heap import trim_heap
+from poros_py.runtime.heap import collect_before_serving, trim_heap
 from poros_py.verification.tolerances import TOLERANCES
 
 __all__ = ["PorosOptions", "compile", "load", "save"]
@@ -98,7 +98,9 @@ def load(
     given = _checked(options)
     executor, gpu = _executor(given)
     with _talking(given.debug):
-        return compiled.load(path, executor=executor, device=gpu)
+        model = compiled.load(path, executor=executor, device=gpu)
+    collect_before_serving()
+    return model
 
 
 def _checked(options: Any) -> PorosOptions:

@@ -1,6 +1,6 @@
 """A model with a way to make its arguments at any size, and the sizes that the sweep uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +27,10 @@ one. So it misses one of the first three, even where only the batch varies."""
 SIZES = f"compiled for {tuple(MIN)} to {tuple(MAX)}, judged at " + ", ".join(
     str(tuple(size)) for size in JUDGED
 )
+_IMAGE_SIZES = (
+    *("grid_thw", "image_grid_thw", "merge_sizes", "image_merge_sizes"),
+    *("image_sizes", "spatial_shapes", "target_sizes"),
+)
 
 
 @dataclass
@@ -44,9 +48,18 @@ class Case:
             torch.Tensor, lambda x: x.to(self.device), self.arguments(*size)
         )
 
-    def inputs(self) -> Arguments:
-        """The arguments, with an `Input` for each tensor whose shape varies."""
-        return pytree.tree_map(_input, *map(self.at, (MIN, OPT, MAX)))
+    def inputs(self, constants: Sequence[str] = ()) -> Arguments:
+        """The arguments, with an `Input` for each tensor whose shape varies or that is constant."""
+        corners: Any = list(map(self.at, (MIN, OPT, MAX)))
+        inputs = pytree.tree_map(_input, *corners)
+        for name in constants:
+            inputs[name] = _input(*(each[name] for each in corners), is_constant=True)
+        return inputs
+
+    def image_sizes(self) -> list[str]:
+        """The arguments that hold the size of each image, which is the same in every call."""
+        arguments = self.at(MIN)
+        return [x for x in arguments if x in _IMAGE_SIZES] if isinstance(arguments, dict) else []
 
 
 def call(model: Callable[..., Any], arguments: Arguments) -> Any:
@@ -56,12 +69,13 @@ def call(model: Callable[..., Any], arguments: Arguments) -> Any:
         return model(**arguments) if isinstance(arguments, dict) else model(*arguments)
 
 
-def _input(least: Any, usual: Any, most: Any) -> Any:
-    if not isinstance(usual, torch.Tensor) or least.shape == most.shape:
+def _input(least: Any, usual: Any, most: Any, is_constant: bool = False) -> Any:
+    if not isinstance(usual, torch.Tensor) or (least.shape == most.shape and not is_constant):
         return usual
     axes = zip(least.shape, most.shape, strict=True)
     names = [None if low == high else _axis_name(low, high) for low, high in axes]
-    return poros.Input(min=least.shape, opt=usual.shape, max=most.shape, example=most, names=names)
+    values = {"constant" if is_constant else "example": most}
+    return poros.Input(min=least.shape, opt=usual.shape, max=most.shape, names=names, **values)
 
 
 def _axis_name(low: int, high: int) -> str:

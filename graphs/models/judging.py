@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import poros_py as poros
@@ -30,36 +30,43 @@ def progress_of(name: str, executor: str, ladder: bool = True) -> Iterator[Stage
 
 
 def judge(name: str, case: Case, executor: str, ladder: bool = True) -> Iterator[Stage | Outcome]:
-    """Tries `compile`, and `optimize` where that refuses the model or a call in its range."""
+    """Tries `compile`, and what its error advises where it refuses the model or a call."""
     if executor == "gpu":
         case = dataclasses.replace(case, model=case.model.cuda(), device="cuda")
     # Eager goes first, so that a model which the compiler has changed is no oracle.
     calls = [(arguments, call(case.model, arguments)) for arguments in map(case.at, JUDGED)]
-    outcome, began = Outcome(name, Verdict.REFUSED, note=case.note), _cpu_seconds()
+    outcome = Outcome(name, Verdict.REFUSED, note=case.note)
+    compiled, sizes = functools.partial(_compiled, ladder=ladder), case.image_sizes()
     for stage, attempt, grade in (
-        (Stage.COMPILE, functools.partial(_compiled, ladder=ladder), _grade_compiled),
+        (Stage.COMPILE, compiled, _grade_compiled),
+        (Stage.CONSTANTS, functools.partial(compiled, constants=sizes), _grade_compiled),
         (Stage.OPTIMIZE, _optimized, _grade_optimized),
     ):
+        if stage is Stage.CONSTANTS and not sizes:
+            continue
         yield stage
+        began = _cpu_seconds()
         try:
             fast = attempt(case, executor)
             differences = [difference(call(fast, given), expected) for given, expected in calls]
         except poros.PorosError as error:
-            if stage is Stage.COMPILE:
-                outcome.refusal, outcome.refusal_seconds = _line(error), _cpu_seconds() - began
-            else:
+            if stage is Stage.OPTIMIZE:
                 outcome.reasons = [_line(error)]
+            else:
+                outcome.refusal = _line(error)
+                outcome.refusal_seconds = max(outcome.refusal_seconds, _cpu_seconds() - began)
             yield outcome
             continue
         grade(outcome, fast, case)
+        outcome.has_constants = stage is Stage.CONSTANTS
         if wrong := next(filter(None, differences), ""):
             outcome.verdict, outcome.reasons = Verdict.WRONG, [f"in {stage}, {wrong}"]
         yield outcome
         return
 
 
-def _compiled(case: Case, executor: str, ladder: bool) -> Any:
-    inputs = case.inputs()
+def _compiled(case: Case, executor: str, ladder: bool, constants: Sequence[str] = ()) -> Any:
+    inputs = case.inputs(constants)
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, None)
     return poros.compile(
         case.model, args, kwargs=kwargs, executor=executor, ladder=ladder, cache=False

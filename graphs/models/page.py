@@ -27,7 +27,10 @@ _METHOD = f"""\
 The models are every base architecture of `transformers`, one model of each timm family, and
 torchvision's and torchaudio's architectures. Each is cut to few and narrow layers, with one of
 each kind, and gets random weights under which its results depend on its inputs. Key-value caches
-are off. A model marked † was given text alone, though it takes images or sound too.
+are off. A model marked † was given text alone, though it takes images or sound too. One marked ‡
+reads its images' sizes from a tensor in Python. `poros.compile` refuses it until that tensor is
+given as [a constant](compiling.md#constant-inputs), as the error advises, and then serves those
+sizes alone.
 
 Each is compiled in float32 in a process of its own, for a range of batch and length, with
 default options unless the summary names one. A length counts tokens, or steps of sound; images
@@ -65,6 +68,8 @@ def _summary(executor: str, names: list[str], run: list[Outcome]) -> Iterator[st
             f" Of these, {_share(judged, RIGHT)} are right with engines, and"
             f" {_share(judged, [Verdict.COMPILES])} compile with no fallback."
         )
+        if count := sum(x.has_constants and x.verdict is Verdict.COMPILES for x in judged):
+            text += f" Of the latter, {count} need their image sizes given as constants (‡)."
     if refusals := [each.refusal_seconds for each in run if each.refusal]:
         text += f" The slowest refusal by `poros.compile` took {max(refusals):.0f} s of CPU time."
     if executor == "simulator":
@@ -121,7 +126,7 @@ def causes(outcome: Outcome) -> list[str]:
     """Its reasons, less what is particular to the model, so that like ones meet."""
     if outcome.verdict is Verdict.OPTIMIZES:
         reasons = [outcome.refusal]
-    elif outcome.refusal:
+    elif outcome.refusal and not outcome.has_constants:
         reasons = [f"compile: {outcome.refusal}", *outcome.reasons[:1]]
     else:
         reasons = outcome.reasons or ["it has no op to convert"]
@@ -151,7 +156,7 @@ def _share(outcomes: list[Outcome], verdicts: Iterable[Verdict]) -> str:
 
 
 def _marked(outcome: Outcome) -> str:
-    return outcome.model + "†" * bool(outcome.note)
+    return outcome.model + "†" * bool(outcome.note) + "‡" * outcome.has_constants
 
 
 def _library(name: str) -> str:

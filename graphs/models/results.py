@@ -10,6 +10,7 @@ from pathlib import Path
 class Stage(enum.StrEnum):
     CONSTRUCT = "construction"
     COMPILE = "compile"
+    CONSTANTS = "compile with constant image sizes"
     OPTIMIZE = "optimize"
 
 
@@ -38,6 +39,8 @@ class Outcome:
     reasons: list[str] = field(default_factory=list)
     note: str = ""
     """What a user would give the model that the sweep did not."""
+    has_constants: bool = False
+    """Whether it compiled only with its image sizes given as `Input(constant=...)`."""
     sources: list[str] = field(default_factory=list)
     """The lines of the ops that fall back."""
     share: float = 0.0

@@ -32,6 +32,7 @@ CUTS = (
 _DEPTH = re.compile(
     r"(\w+_)?(num|n)_(hidden_|decoder_|encoder_|spatial_|temporal_)?layers?|(\w+_)?(en|de)coder_layers"
     r"|depth|[lrx]_layers|layers|resampler_depth|num_self_attends_per_block|num_blocks"
+    r"|num_layers_per_stack"
 )
 _STAGE_DEPTHS = re.compile(
     r"depths?|num_block_repeats|stage_num_blocks|stage_numb_of_layers|block_sizes"

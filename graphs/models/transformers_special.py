@@ -32,6 +32,7 @@ GIVEN: dict[str, dict[str, Any]] = {
     "diffusion_gemma": {
         "text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
     },
+    "dory": {"initializer_range": 0.4},  # It divides its scales, which we draw near 0.4, by this.
     "dots1": _EXPERTS | {"n_shared_experts": 1},
     "esm": {"vocab_size": 128, "pad_token_id": 1, "position_embedding_type": "rotary"},
     "funnel": {"block_sizes": [1, 1]},  # Each block halves the length, which may be 4.
@@ -39,6 +40,7 @@ GIVEN: dict[str, dict[str, Any]] = {
     "lw_detr": {"projector_scale_factors": [1.0], "d_model": 32},
     "nemotron": {"num_key_value_heads": 2},
     "step3p7": {"text_config": {"sliding_window": 8}},
+    "swin2sr": {"embed_dim": 16, "depths": [2], "num_heads": [2], "image_size": 16},
     "timm_backbone": {"backbone": "test_resnet", "use_pretrained_backbone": False},
     "xmod": {"default_language": "en_XX"},
     "dots3_note_text": {"use_sliding_window": False},
@@ -52,6 +54,7 @@ AFTERWARDS: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 1009, "global_config.encoder_cross_output_size": 64},
     "clap": {"audio_config.projection_dim": 32},
+    "clvp": {"decoder_config.decoder_fixing_codes": (83, 45, 45, 48)},  # Within the vocabulary.
     "hunyuan_vl_text": {"head_dim": 16, "rope_parameters": _ROPE | {"mrope_section": [2] * 4}},
     "cvt": {"depth": [1, 2, 3]},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
@@ -100,6 +103,9 @@ AFTERWARDS: dict[str, dict[str, Any]] = {
     "mimi": {"upsample_groups": 32, "codebook_dim": 16, "vector_quantization_hidden_dimension": 16},
     "musicgen_decoder": {"num_codebooks": 1},
     "musicgen_melody_decoder": {"num_codebooks": 1},
+    "nemo_speechlm": {
+        "text_config.layers_block_type": ["linear_attention", "moe", "full_attention"]
+    },
     "neucodec": {"encoder_hidden_size": 2, "quantization_dim": 64},
     "pe_video_encoder": {"vision_config.architecture": "test_vit"},
     "qwen4_exp_text": {

@@ -16,7 +16,7 @@ from poros_py.overrides import Overrides
 
 
 def capture_model(given: CompileInputs, options: Options) -> CapturedModel:
-    tracer = Tracer(given.source, given.signature, given.input_devices)
+    tracer = Tracer(given)
     try:
         found = capture(tracer, given.signature.ranges)
     except PorosError as error:
@@ -28,6 +28,7 @@ def capture_model(given: CompileInputs, options: Options) -> CapturedModel:
     _drop_unused_draws([variant.graph for variant in found.variants])
     if options.checks:
         add_value_checks(found.variants)
+    tracer.constant_inputs.add_checks(found.variants)
     return CapturedModel(
         given.source.name,
         given.signature,

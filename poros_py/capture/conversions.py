@@ -1,4 +1,4 @@
-"""Keeps sizes and values symbolic through `int`, `float` and `len`.
+"""Keeps sizes and values symbolic through `int`, `float`, `len` and a `range` with a step.
 
 Python makes each of these give a plain number, which would fix a size or need a tensor's values.
 So the model's functions call other ones for a while. Other uses of the names are left as they are.
@@ -8,7 +8,7 @@ import builtins
 import contextlib
 import dis
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -36,6 +36,19 @@ def _len(value: Any) -> Any:
     return value.shape[0] if is_fake(value) and value.ndim else len(value)
 
 
+def _range(*limits: Any) -> Sequence[Any]:
+    """Fixes how many values there are, and no more, as a loop over chunks needs."""
+    if len(limits) < 3 or not {int, torch.SymInt} >= set(map(type, limits)) != {int}:
+        return range(*limits)
+    start, stop, step = limits
+    if not step > 0:
+        return range(*limits)
+    count = int(torch.sym_max((stop - start + step - 1) // step, 0))
+    if type(start) is type(step) is int:
+        return range(start, start + count * step, step)
+    return [start + turn * step for turn in range(count)]
+
+
 def _isinstance(value: Any, kinds: Any) -> bool:
     """A symbolic number is also what it would be in a real call."""
     return isinstance(value, kinds) or isinstance(_PLAIN.get(type(value), value), kinds)
@@ -45,6 +58,7 @@ _STAND_INS = {
     "int": functools.partial(_converted, int, torch.sym_int),
     "float": functools.partial(_converted, float, torch.sym_float),
     "len": _len,
+    "range": _range,
     "isinstance": _isinstance,
 }
 
@@ -57,8 +71,7 @@ def converts(code: CodeType) -> bool:
 def is_converting(frame: FrameType) -> bool:
     """Whether the frame is in a call of one of those functions right now."""
     line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
-    starts = (each.positions for each in _calls(frame.f_code))
-    return any(each and (each.lineno, each.col_offset) == (line, column) for each in starts)
+    return (line, column) in map(_start, _calls(frame.f_code))
 
 
 @contextlib.contextmanager
@@ -81,8 +94,19 @@ def symbolic_conversions(reachable: Reachable) -> Iterator[None]:
 def _calls(code: CodeType) -> list[dis.Instruction]:
     if _STAND_INS.keys().isdisjoint(code.co_names):
         return []
-    loads = (each for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    return [each for each in loads if each.argval in _STAND_INS and (each.arg or 0) & _IS_CALLED]
+    instructions = list(dis.get_instructions(code))
+    with_steps = {_start(each) for each in instructions if (each.opname, each.arg) == ("CALL", 3)}
+    return [
+        each
+        for each in instructions
+        if each.opname == "LOAD_GLOBAL" and each.argval in _STAND_INS
+        if (each.arg or 0) & _IS_CALLED and (each.argval != "range" or _start(each) in with_steps)
+    ]
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None] | None:
+    place = instruction.positions
+    return place and (place.lineno, place.col_offset)
 
 
 def _redirected(code: CodeType, shadowed: frozenset[str]) -> CodeType:

@@ -19,6 +19,7 @@ from poros_py.capture.torch_private import assert_in_graph, attribute_reader, no
 from poros_py.capture.watching import bases_written_by
 from poros_py.errors import PorosError
 from poros_py.graph.importing import NUMBER_READS
+from poros_py.graph.in_place import DETACH
 from poros_py.graph.origin import current_location
 from poros_py.graph.torch_private import (
     OpOverload,
@@ -27,9 +28,6 @@ from poros_py.graph.torch_private import (
     for_real,
 )
 from poros_py.graph.types import has_effect
-
-_DETACH = torch.ops.aten.detach_.default
-"""It follows each `torch.tensor(...)`, and writes no value."""
 
 Reader = Callable[[Node], Any]
 """Gives what a placeholder or an attribute of a trace stands for, or None."""
@@ -87,7 +85,7 @@ class KnownValues:
         self._read |= dict.fromkeys(map(id, values.values()), current_location())
         with for_real():
             for node in (each for each in needed if each not in values):
-                op: Any = torch.detach if node.target is _DETACH else node.target
+                op: Any = torch.detach if node.target is DETACH else node.target
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = op(*args, **kwargs)
         answer = question.xreplace({x: sympy.Integer(int(values[n])) for x, n in reads.items()})
@@ -113,7 +111,7 @@ def _with_operands(graph: Graph, wanted: Iterable[Node]) -> list[Node]:
 
 def _given(graph: Graph, needed: list[Node], real_of: Reader) -> dict[Node, Any] | None:
     """The real tensors among the nodes; None unless the other nodes follow from those alone."""
-    writes = (node for node in graph.nodes if node.target is not _DETACH)
+    writes = (node for node in graph.nodes if node.target is not DETACH)
     if not set(needed).isdisjoint(base for node in writes for base in bases_written_by(node)):
         return None
     values = dict[Node, Any]()
@@ -122,7 +120,7 @@ def _given(graph: Graph, needed: list[Node], real_of: Reader) -> dict[Node, Any]
             values[node] = real_of(node)
             if type(values[node]) not in (Tensor, torch.nn.Parameter):
                 return None
-        elif node.target not in (_DETACH, operator.getitem) and (
+        elif node.target not in (DETACH, operator.getitem) and (
             not isinstance(node.target, OpOverload) or has_effect(node)
         ):
             return None

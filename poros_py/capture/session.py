@@ -10,6 +10,8 @@ import sympy
 import torch
 
 from poros_py.capture.assertions import as_if_valid
+from poros_py.capture.constant_inputs import ConstantInputs
+from poros_py.capture.constant_values import ConstantValues, on_constant_read
 from poros_py.capture.conversions import is_converting
 from poros_py.capture.fixed_sizes import FixedSize, fixed_size
 from poros_py.capture.frozen import Freezer, Frozen
@@ -95,6 +97,12 @@ class Session:
         """Whether `int`, `float` or `len` took a dynamic size as a plain number."""
         self.size_buffers: Mapping[str, int] = {}
         """The buffers whose values the trace is to know, by their names."""
+        self.constant_inputs = ConstantInputs(signature)
+        self.follows_constants = False
+        """Whether the trace knows the values of constants, which makes it slower."""
+        self.stops_at_constant = False
+        self.reads_a_constant = False
+        """Whether it has stopped where it would gain by that."""
         self.constant_writes = ConstantWrites()
         self.reads: dict[Variable, str] = {}
         """The line at which each spied variable was used."""
@@ -124,6 +132,10 @@ class Session:
         self.constant_writes.watch()
         watcher = Watcher(stand_ins, held)
         on_data_dependent_error(lambda error: watcher.errors.append(error))
+        constants = ConstantValues()
+        inputs = self.constant_inputs.traced(inputs, constants)
+        if self.stops_at_constant:
+            on_constant_read(self._stop_at_constant)
         args, kwargs = self._signature.arguments(inputs, self._reorder)
         arguments = Arguments(self._signature.named(args, kwargs))
         seeds = [(model.get_buffer(name), value) for name, value in self.size_buffers.items()]
@@ -137,8 +149,10 @@ class Session:
                 for variable, value in self.phase.items():
                     variable.set(self._variables.freezer.thaw(value, remaining))
             hidden = self._place_spies()
-            with known_values, SymbolicLengths(), Traceable(), watcher, known_sizes:
+            following = constants if self.follows_constants else contextlib.nullcontext()
+            with known_values, following, SymbolicLengths(), Traceable(), watcher, known_sizes:
                 result = model(*args, **kwargs)
+            self.constant_inputs.refuse_writes(inputs, constants)
             watcher.refuse_caught_errors(self._name)
             with for_real():
                 kept = self._note_changes(before, hidden, stand_ins)
@@ -233,6 +247,10 @@ class Session:
                     self.rename[theirs] = ours
                     skip_fake_cache(tensor)
                     self.recorder = self.recorder or GuardRecorder(self.env, self._note_fixed_size)
+
+    def _stop_at_constant(self) -> None:
+        self.reads_a_constant = True
+        raise RuntimeError("the trace reads a constant")
 
     def _note_fixed_size(self) -> None:
         """Ends the trace at a loop over a dynamic size, which may take minutes to unroll."""

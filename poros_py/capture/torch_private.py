@@ -1,7 +1,8 @@
 """The private PyTorch names with which a trace is watched and repaired."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
 import sympy
@@ -18,10 +19,13 @@ from torch.fx.experimental.proxy_tensor import (
     make_fx,
 )
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as size_functions
 
 from poros_py.graph.switches import Switch, attribute
-from poros_py.graph.torch_private import shape_env
+from poros_py.graph.torch_private import for_real, shape_env
+
+__all__ = ["TorchDispatchMode"]
 
 CAUSAL_MASK_DETECTOR = (torch.nn.modules.transformer, "_detect_is_causal_mask")
 
@@ -39,6 +43,18 @@ def untrack_inputs(env: Any) -> None:
 def skip_fake_cache(tensor: Any) -> None:
     """Stops caching ops in this input's trace, which dynamic sizes make up to twice as slow."""
     tensor.fake_mode.cache_enabled = False
+
+
+@contextlib.contextmanager
+def known_item(traced: Any, value: torch.Tensor) -> Iterator[None]:
+    """Lets PyTorch's own code read a traced tensor's one value, as it does to take it as a size."""
+    with for_real():
+        if value.numel() == 1 and not value.is_complex():
+            traced.item_memo = value.item()
+    try:
+        yield
+    finally:
+        traced.item_memo = None
 
 
 def attribute_reader() -> Callable[[torch.fx.Node], Any]:

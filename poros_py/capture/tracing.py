@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from poros_py.capture import eager_paths, size_arithmetic
 from poros_py.capture.carrying import Carrier
+from poros_py.capture.constant_inputs import ConstantInputs
 from poros_py.capture.conversions import converts, symbolic_conversions
 from poros_py.capture.fixed_sizes import fixed_size
 from poros_py.capture.functional import made_functional
@@ -31,11 +32,10 @@ from poros_py.capture.trace import Trace
 from poros_py.capture.variables import Variable
 from poros_py.capture.weights import Weights
 from poros_py.errors import PorosError, first_line
-from poros_py.frontends.source import Source
+from poros_py.frontends.compile_inputs import CompileInputs
 from poros_py.graph import origin
 from poros_py.graph.guards import Guard
 from poros_py.graph.importing import Importer
-from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Ranges, Sizes, bounds, evaluate
 from poros_py.graph.torch_private import quiet_fake_failures, storage_id
 from poros_py.graph.types import (
@@ -57,12 +57,12 @@ _REORDERINGS: tuple[Reorder, ...] = (lambda keys: keys[::-1], lambda keys: [*key
 class Tracer:
     """Traces one model. Its traces share one copy of the weights and of the state."""
 
-    def __init__(
-        self, source: Source, signature: Signature, devices: Sequence[torch.device]
-    ) -> None:
-        self._source = source
-        self._signature = signature
-        self._devices = devices
+    def __init__(self, given: CompileInputs) -> None:
+        self._source = source = given.source
+        self._signature = given.signature
+        self._devices = given.input_devices
+        self.constant_inputs = ConstantInputs(given.signature, given.given)
+        self._follows_constants = bool(self.constant_inputs)
         self._weights = Weights(source)
         self._variables = Variables(source.traceable)
         self._explorer = Explorer(source.name, self._variables, self._trace_in_each_order)
@@ -75,7 +75,7 @@ class Tracer:
         self._converts_by_choice = False
         self._has_symbolic_sqrt = False
         self._size_buffers = size_buffers(source.traceable)
-        self.stops_at_fixed_size = True
+        self.stops_at_fixed_size = not self.constant_inputs.symbols
         """Whether a trace raises `FixedSize` where it finds one."""
         self.revision = 0
         """Goes up whenever a new size may have changed the state that earlier graphs need."""
@@ -114,6 +114,10 @@ class Tracer:
         for _ in range(_MAX_ATTEMPTS):
             session = Session(name, self._signature, variables, sizes, phase, spied, reorder)
             session.stops_at_fixed_size = self.stops_at_fixed_size
+            session.constant_inputs = self.constant_inputs
+            if self._source.framework == "PyTorch":  # The other frontends have loops of their own.
+                session.follows_constants = self._follows_constants
+                session.stops_at_constant = not self._follows_constants
             session.size_buffers = {key: int(x) for key, x in self._size_buffers.items()}
             session.stops_at_conversion = (
                 self._may_convert_by_choice and not self._converts_symbolically
@@ -121,6 +125,8 @@ class Tracer:
             try:
                 trace = self._run(session)
             except PorosError as error:
+                if session.reads_a_constant:
+                    continue
                 if not session.reads and self._changes_its_choice(session):
                     continue
                 if not session.reads and self._starts_converting_symbolically(error, session):
@@ -134,9 +140,12 @@ class Tracer:
                     self._stop_answering_as_in_eager(error)
                 continue
             finally:
+                self._follows_constants |= session.reads_a_constant
                 for key, (tensor, value) in session.constant_writes.before.items():
                     put_back(tensor, value)
                     variables.written[key] = tensor
+            if session.reads_a_constant:
+                continue
             if session.reads:
                 raise SpyRead(session.reads)
             if session.is_fixed_by_conversion and self._changes_its_choice(session):
@@ -305,6 +314,8 @@ class Tracer:
         kept = ", ".join(map(str, list(session.phase)[:3]))
         if _needs_values(error):
             fix = "write what depends on a tensor's values with torch.where or torch.cond"
+            if any(map(_may_hold_sizes, self._signature.inputs.values())):
+                fix += ", or give an input that never changes as poros.Input(constant=...)"
         elif "view input mutations" in str(error):
             fix = "it keeps another view of a tensor that it writes to, so take the view in forward"
         else:
@@ -314,6 +325,10 @@ class Tracer:
             f"{f', with {kept} as state' if kept else ''}: "
             f"{type(error).__name__}: {first_line(error)[:300]}{where}; {fix}"
         )
+
+
+def _may_hold_sizes(type: TensorType) -> bool:
+    return type.dtype in (torch.int32, torch.int64)
 
 
 def _needs_values(error: BaseException | None) -> bool:

@@ -31,10 +31,13 @@ class _Check(NamedTuple):
 
 
 class Checker:
-    """Adds the checks of one op's operands to the graph, just before its `node`."""
+    """Adds the checks of one op's operands to the graph, just before its `node`.
 
-    def __init__(self, graph: Graph) -> None:
-        self.node = graph.output_node()
+    They name the `origin`, or else that node's.
+    """
+
+    def __init__(self, graph: Graph, origin: Origin | None = None) -> None:
+        self.node, self._origin = graph.output_node(), origin
         self._pending: list[_Check] = []
         self._indices: dict[tuple[Any, ...], Node] = {}
 
@@ -43,7 +46,7 @@ class Checker:
 
         `value` is a 0-d int64. `fault` may have the fields VALUE, LOW and HIGH.
         """
-        origin = origin_of(self.node)
+        origin = self._origin or origin_of(self.node)
         place = f"{origin.op} at {origin.location}"
         self._pending.append(_Check(value, _argument(low), _argument(high), fault, place))
 
@@ -81,7 +84,7 @@ class Checker:
             self.call(CHECK, None, stacked, *columns)
 
     def call(self, op: Any, type: TensorType | None, *args: Any, **kwargs: Any) -> Node:
-        graph, origin = self.node.graph, origin_of(self.node)
+        graph, origin = self.node.graph, self._origin or origin_of(self.node)
         with graph.inserting_before(self.node):
             made = graph.create_node("call_function", op, args, kwargs, "check")
         annotate(made, type=type, origin=Origin("poros.check", origin.location, made.name))
@@ -106,9 +109,10 @@ class Checker:
         type = TensorType(type_of(x).dtype, shape)
         return self.call(aten.expand.default, type, x, list(map(_argument, shape)))
 
-    def part(self, vector: Node, start: Dim, length: Dim) -> Node:
-        type = TensorType(type_of(vector).dtype, (plain(length),))
-        return self.call(aten.narrow.default, type, vector, 0, _argument(start), _argument(length))
+    def part(self, x: Node, start: Dim, length: Dim, axis: int = 0) -> Node:
+        dtype, shape = type_of(x).dtype, type_of(x).shape
+        type = TensorType(dtype, (*shape[:axis], plain(length), *shape[axis + 1 :]))
+        return self.call(aten.narrow.default, type, x, axis, _argument(start), _argument(length))
 
 
 def _argument(size: Dim) -> Any:

@@ -1,8 +1,10 @@
 """Captures a model for the whole range of its inputs, in as few graphs as will do."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -64,10 +66,15 @@ def _cover(tracer: Tracer, ranges: Ranges) -> Captured:
     # Broadcasting one of two tied sizes from 1 would work, but is not what a range asks for.
     requirements = [each for each in variants[0].guards if each.inside_op and each.ties_two_sizes]
     corners = [corner(ranges, which) for which in ("opt", "min", "max")]
-    for sizes in _points(ranges, variants):
+    constants = tracer.constant_inputs
+    # What the model needs at one shape of its constant inputs says nothing of the others.
+    per_shape = collections.defaultdict[tuple[int, ...], list[Guard]](list)
+    for sizes in itertools.chain(constants.points(), _points(ranges, variants)):
+        shape = tuple(sizes[symbol] for symbol in constants.symbols)
+        needed = per_shape[shape] if shape else requirements
         if any(all_hold(variant.guards, sizes) for variant in variants):
             continue
-        if sizes not in corners and not all_hold(requirements, sizes):
+        if sizes not in corners and not all_hold([*requirements, *per_shape[shape]], sizes):
             continue
         broken = first_broken([variant.guards for variant in variants], sizes)
         try:
@@ -77,7 +84,7 @@ def _cover(tracer: Tracer, ranges: Ranges) -> Captured:
         except PorosError as error:
             if sizes in corners:
                 raise _narrowed(broken, str(error).rpartition("; ")[0]) from error
-            requirements.append(broken)
+            needed.append(broken)
             continue
         variants[:], traces = _joined(variants, variant), traces + 1
         if len(variants) > MAX_VARIANTS or traces > _MAX_TRACES:

@@ -95,6 +95,10 @@ class ConstantWrites:
 
 def bases_written_by(node: Node) -> list[Node]:
     """The tensors that the node writes to, itself or through a view."""
+    return list(map(_base_of, written_by(node)))
+
+
+def written_by(node: Node) -> list[Node]:
     if not isinstance(node.target, OpOverload):
         return []
     written: list[Any] = list(updated_statistics(node))
@@ -102,7 +106,7 @@ def bases_written_by(node: Node) -> list[Node]:
         for position, argument in enumerate(schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 written += (*node.args[position : position + 1], node.kwargs.get(argument.name))
-    return [_base_of(each) for each in pytree.tree_leaves(written) if isinstance(each, Node)]
+    return [each for each in pytree.tree_leaves(written) if isinstance(each, Node)]
 
 
 def _base_of(node: Node) -> Node:

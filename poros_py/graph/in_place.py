@@ -10,6 +10,9 @@ from poros_py.graph.torch_private import OpOverload, pytree, schema_of, storage_
 
 aten = torch.ops.aten
 
+DETACH = aten.detach_.default
+"""It follows each `torch.tensor(...)`, and writes no value."""
+
 _SCATTERS: dict[Any, Any] = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
@@ -38,7 +41,7 @@ def remove_unobserved_writes(graph: Graph) -> bool:
     sharing: dict[int, list[Node]] = defaultdict(list)
     replacements, scattered = {}, []
     for node in graph.nodes:
-        if node.target is aten.detach_.default:  # It follows each `torch.tensor(...)`.
+        if node.target is DETACH:
             replacements[node] = aten.alias.default
         elif isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
             replacements[node] = _out_of_place(node.target)

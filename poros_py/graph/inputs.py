@@ -23,18 +23,29 @@ class Input:
     lists a name or None for each axis. Axes that share a name, in any input, are always equal.
 
     With ints in place of the shapes it stands for an int in that range, and `names` is one name.
+
+    `constant` is an example of integers that every call passes, such as an image's size. They are
+    compiled in, so the model may read them in Python, and a call with other values raises. `min`
+    and `max` then default to its shape.
     """
 
     def __init__(
         self,
         *,
-        min: Sequence[int] | int,
+        min: Sequence[int] | int | None = None,
         opt: Sequence[int] | int | None = None,
-        max: Sequence[int] | int,
+        max: Sequence[int] | int | None = None,
         dtype: torch.dtype | None = None,
         example: torch.Tensor | None = None,
         names: Mapping[int, str] | Sequence[str | None] | str | None = None,
+        constant: torch.Tensor | None = None,
     ) -> None:
+        self.is_constant = constant is not None
+        if constant is not None:
+            example = _integers(constant, example)
+            min, max = (example.shape if each is None else each for each in (min, max))
+        if min is None or max is None:
+            raise PorosError("Input: give min and max, or a constant")
         self.values: Range | None = None
         """The range of an int, whose shapes are all ()."""
         if isinstance(min, int) and isinstance(max, int):
@@ -103,6 +114,26 @@ def on_host(given: torch.Tensor | Input) -> torch.Tensor | Input:
     kept = copy.copy(given)
     kept.example = None if given.example is None else example_of(on_host(given.example))
     return kept
+
+
+def tiled(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The example, cut or repeated to the shape, so that its values stay valid."""
+    tensor = example.detach()
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            positions = torch.arange(size, device=tensor.device) % tensor.shape[axis]
+            tensor = tensor.index_select(axis, positions)
+    return tensor
+
+
+def _integers(constant: Any, example: Any) -> torch.Tensor:
+    if example is not None:
+        raise PorosError("Input: a constant is its own example; leave out example=")
+    if not isinstance(constant, torch.Tensor) or constant.is_meta:
+        raise PorosError(f"Input: constant is {constant!r}; give a torch.Tensor with values")
+    if constant.is_floating_point() or constant.is_complex():
+        raise PorosError(f"Input: constant is {constant.dtype}; give integers or bools")
+    return constant.detach().clone()
 
 
 def _values(low: int, opt: Any, high: int) -> Range:

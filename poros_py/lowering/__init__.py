@@ -12,6 +12,7 @@ from poros_py.graph.variant import Variant
 from poros_py.lowering.affine import fold_affine
 from poros_py.lowering.bounding import bound_data_sizes
 from poros_py.lowering.legalizer import Legalizer
+from poros_py.lowering.mask_positions import put_by_masks
 from poros_py.lowering.numbers import count_without_picking, keep_numbers_in_tensors
 from poros_py.lowering.padding import pad_for_cat
 from poros_py.lowering.precision import apply_precision, mark_arithmetic, resolved
@@ -83,6 +84,7 @@ def lowered_graph(
     blocks = list(_blocks(graph))
     for block in blocks:
         pad_for_cat(block, variant.ranges, kept)
+        put_by_masks(block, kept)
         count_without_picking(block, kept)
         keep_numbers_in_tensors(block, kept)
         bound_data_sizes(block, variant.ranges, kept, options.checks)

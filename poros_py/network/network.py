@@ -44,6 +44,9 @@ _ON_HOST: dict[str, Callable[..., torch.Tensor]] = {
     "SELECT": torch.where,
 }
 _MAX_BROADCAST_ON_HOST = 2**14
+SHORT_REDUCTION, MAX_SHORT_REDUCTIONS = 8, 3
+"""TensorRT unrolls a reduction of fewer elements, and stalls on a chain of a dozen such, as in
+Sinkhorn's iteration (BUILDER_IS_EXPONENTIAL). So those past the first few are padded."""
 
 
 class Network(Definition):
@@ -142,7 +145,22 @@ class Network(Definition):
             return x.reshape(shape)  # Which avoids REDUCTION_OF_ONE_MISREADS.
         if x.value is not None and operation == Reduction.PROD and len(axes) == 1:
             return self.constant(x.value.prod(axes[0], keepdim, dtype=x.dtype))
-        return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
+        count = Size.product(x.shape[axis] for axis in axes)
+        before = self.short_reductions.get(x.raw.name, 0) if count.max < SHORT_REDUCTION else None
+        if before is not None and before >= MAX_SHORT_REDUCTIONS:
+            if operation == Reduction.AVG:
+                return self.reduce(Reduction.SUM, x, axes, keepdim) / count
+            x, before = self._lengthened(operation, x, axes[0]), None
+        result = self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
+        if before is not None:
+            self.short_reductions[result.raw.name] = before + 1
+        return result
+
+    def _lengthened(self, operation: Any, x: Tensor, axis: int) -> Tensor:
+        """The operand, padded on the axis with what leaves the reduction's result as it is."""
+        after = [SHORT_REDUCTION - x.shape[axis], *[0] * (x.ndim - axis - 1)]
+        fill = {Reduction.SUM: 0, Reduction.PROD: 1}.get(operation)
+        return self.pad(x, [0] * len(after), after, trt.SampleMode.CLAMP, fill)
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
         return self.add("softmax", x, shape=x.shape, axes=axes_mask(x.axes(dim)))

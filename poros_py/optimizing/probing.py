@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS
 from poros_py.optimizing.calls import Axis, Call, Flat
 from poros_py.optimizing.torch_private import TorchDispatchMode
 
@@ -18,19 +20,33 @@ _ALONG_AN_AXIS = {
     *(aten.scatter_add_, aten.scatter_reduce, aten.scatter_reduce_, aten.index_add),
     *(aten.index_add_, aten.index_copy, aten.index_copy_, aten.index_fill, aten.index_fill_),
 }
+_COUNTED = {name.strip("_") for name in MATMULS_AND_CONVOLUTIONS} | {"lstm_cell", "gru_cell"}
 _BY_TENSORS = {aten.index, aten.index_put, aten.index_put_}
 
 
 def runs_at(module: nn.Module, example: Flat, sizes: Mapping[Axis, int]) -> bool:
     """Whether the module takes the example, with its values cut or repeated to these sizes."""
+    return matmuls_at(module, example, sizes) is not None
+
+
+def matmuls_at(module: nn.Module, example: Flat, sizes: Mapping[Axis, int]) -> int | None:
+    """How many matmuls and convolutions it calls at these sizes. None if it fails."""
     try:
         checked = CheckedIndices()  # type: ignore[no-untyped-call]
-        with checked, warnings.catch_warnings(action="ignore"):
+        with checked, _Matmuls() as matmuls, warnings.catch_warnings(action="ignore"):
             call = resized(example, sizes)
             module.forward(*call.args, **call.kwargs)
     except Exception:
-        return False
-    return True
+        return None
+    return int(matmuls.count)
+
+
+class _Matmuls(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += getattr(func, "__name__", "").strip("_") in _COUNTED
+        return func(*args, **(kwargs or {}))
 
 
 def resized(example: Flat, sizes: Mapping[Axis, int]) -> Call:

@@ -11,7 +11,7 @@ from poros_py.errors import PorosError
 from poros_py.graph.inputs import Input
 from poros_py.optimizing.axes import Axes, Dimension
 from poros_py.optimizing.calls import Axis, Call, Flat, Kind, parameter_names
-from poros_py.optimizing.probing import resized, runs_at
+from poros_py.optimizing.probing import matmuls_at, resized, runs_at
 
 ROLES = ("batch", "length", "cache")
 MIN_BATCH, MIN_LENGTH = 4, 128
@@ -161,12 +161,22 @@ class _Room:
         for end, name in enumerate(("low", "high")):
             ends = {each: (getattr(each, name), wish[end]) for each, wish in wishes.items()}
             for sizes in _towards(ends):
-                at = {axis: n for each, size in sizes.items() for axis, n in each.at(size).items()}
-                if runs_at(self._module, self._example, at):
+                if self._has_room(sizes):
                     for each, size in sizes.items():
                         setattr(each, name, size)
                     break
         return before != [(each.low, each.high) for each in wishes]
+
+    def _has_room(self, sizes: Mapping[Dimension, int]) -> bool:
+        """More turns of a Python loop would take a graph of their own, with its own weights."""
+        count = self._matmuls(sizes)
+        if count is None or all(x.role in self._given or n < x.high for x, n in sizes.items()):
+            return count is not None
+        return count <= (self._matmuls({each: each.high for each in sizes}) or count)
+
+    def _matmuls(self, sizes: Mapping[Dimension, int]) -> int | None:
+        at = {axis: n for each, size in sizes.items() for axis, n in each.at(size).items()}
+        return matmuls_at(self._module, self._example, at)
 
 
 def _reach(dimension: Dimension) -> int:

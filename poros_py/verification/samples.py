@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from poros_py.errors import PorosError
 from poros_py.graph.guards import all_hold, probe_points
-from poros_py.graph.inputs import example_of
+from poros_py.graph.inputs import Input, example_of, tiled
 from poros_py.graph.signature import Signature
 from poros_py.graph.symbols import Sizes, corner
 from poros_py.graph.types import TensorType
@@ -72,7 +72,7 @@ def sample_inputs(
         if example is None or example.is_meta:
             samples.append(_random(type.dtype, shape, generator))
         else:
-            samples.append(_tiled(example, shape))
+            samples.append(tiled(example, shape))
     return samples
 
 
@@ -84,7 +84,8 @@ def other_inputs(
     generator = torch.Generator().manual_seed(SEED + 1)
     inputs = variant.graph.find_nodes(op="placeholder")
     for position, (spec, node) in enumerate(zip(given, inputs, strict=True)):
-        if (example := example_of(spec)) is not None and not example.is_meta:
+        is_constant = isinstance(spec, Input) and spec.is_constant
+        if (example := example_of(spec)) is not None and not (example.is_meta or is_constant):
             samples[position] = _varied(samples[position], position, _consumers(node), generator)
     return samples
 
@@ -141,13 +142,3 @@ def _random(dtype: torch.dtype, shape: Sequence[int], generator: torch.Generator
     # 0 and 1 are valid both as a mask and as indices; bytes are pixels.
     high = 256 if dtype == torch.uint8 else 2
     return torch.randint(high, tuple(shape), generator=generator, device="cpu").to(dtype)
-
-
-def _tiled(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """The example, cut or repeated to the shape, so that its values stay valid."""
-    tensor = example.detach()
-    for axis, size in enumerate(shape):
-        if size != tensor.shape[axis]:
-            positions = torch.arange(size, device=tensor.device) % tensor.shape[axis]
-            tensor = tensor.index_select(axis, positions)
-    return tensor

@@ -27,6 +27,8 @@ X = torch.randn(4, 4)
 STALLS = """
 import signal, torch, poros_py as poros
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
+from poros_py.network import network
+network.MAX_SHORT_REDUCTIONS = 100
 def model(x):
     for axis in (1, 0) * 6:
         x = x - x.logsumexp(axis, keepdim=True)
@@ -61,6 +63,12 @@ def until(condition, seconds):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     return result
+
+
+@pytest.fixture(autouse=True)
+def unpadded_reductions(monkeypatch):
+    """Without their padding, short reductions are the surest way to stall the builder."""
+    monkeypatch.setattr("poros_py.network.network.MAX_SHORT_REDUCTIONS", 100)
 
 
 @pytest.fixture

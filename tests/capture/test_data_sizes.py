@@ -14,6 +14,7 @@ import poros_py as poros
 from poros_py.lowering import data_sizes
 from poros_py.runtime.engine import Engine
 from poros_py.saving.programs import decoded_program, encoded_program
+from poros_py.testing import check
 
 torch.manual_seed(0)
 HEAD = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 4)).requires_grad_(False)
@@ -304,3 +305,14 @@ def test_a_selection_that_is_only_returned_is_in_the_engine(function, precision)
         assert len(each.report.engines) == 1
         for x in map(with_picked, (0, 1, 7, 18)):
             assert_close(each(x), function(x), atol=bound, rtol=bound, equal_nan=True)
+
+
+def test_a_write_at_the_positions_of_a_mask_stays_in_the_engine():
+    def model(x):
+        x = x.clone()
+        x[torch.where(x.sum(-1) > 0)] = 7
+        x[(x < -1).nonzero(as_tuple=True)] = -1
+        x[torch.where(x[:, 0, 0] < 0)] = torch.arange(4.0, device=x.device)
+        return x
+
+    check(model, (poros.Input(min=(1, 2, 4), max=(9, 5, 4)),))

@@ -126,3 +126,14 @@ def test_a_cache_that_is_ready_for_sizes_with_no_hash():
     cached = functools.lru_cache(flat)
     compiled = check(model, (poros.Input(min=(2, 2), opt=(3, 4), max=(9, 40)),))
     assert_close(compiled(x := torch.randn(7, 11)), model(x))
+
+
+@pytest.mark.parametrize("step", [lambda n: 50, lambda n: n, lambda n: (n + 2) // 3])
+def test_a_loop_over_chunks_takes_a_graph_for_each_count_of_them(step):
+    def model(x):
+        width = step(x.shape[0])
+        return torch.cat([x[at : at + width].softmax(0) for at in range(0, x.shape[0], width)])
+
+    compiled = check(model, (poros.Input(min=(20,), opt=(70,), max=(140,)),))
+    for size in (20, 49, 50, 51, 100, 101, 140):
+        assert_close(compiled(x := torch.randn(size)), model(x))

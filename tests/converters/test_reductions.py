@@ -93,3 +93,24 @@ def test_an_axis_of_one_after_a_roll():
         return steps.amax(1), steps.sum(1), (column != column.roll(1, 0)).any(1)
 
     check(reductions, (torch.randint(3, (12,)).float(),))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, axis: x / (x.sum(axis, keepdim=True) + 1e-6),
+        lambda x, axis: x - x.logsumexp(axis, keepdim=True),
+        lambda x, axis: x / x.mean(axis, keepdim=True),
+        lambda x, axis: (x + x.amin(axis, True)) / x.prod(axis, True) ** 0.2,
+    ],
+    ids=["sum", "logsumexp", "mean", "amin and prod"],
+)
+def test_a_long_chain_of_short_reductions_is_one_engine(step):
+    def model(x):
+        for axis in (-1, -2) * 12:
+            x = step(x, axis)
+        return x
+
+    example = torch.rand(3, 4, 5) + 0.5
+    compiled = check(model, (Input(min=(1, 4, 2), max=(9, 4, 5), example=example),))
+    assert len(compiled.report.engines) == 1

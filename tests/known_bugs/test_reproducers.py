@@ -328,6 +328,7 @@ def test_a_chain_of_normalisations(monkeypatch):
             x = x - x.logsumexp(axis, keepdim=True)
         return x
 
+    monkeypatch.setattr("poros_py.network.network.MAX_SHORT_REDUCTIONS", 100)
     monkeypatch.setenv("POROS_BUILD_SECONDS", "4")
     assert not poros.compile(model, (torch.randn(4, 4),)).report.cuts
 

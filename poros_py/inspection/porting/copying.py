@@ -135,7 +135,7 @@ def _slots(model: Any, inputs: Any, kwargs: Any) -> tuple[list[Slot], Mapping[st
     say(f"Finding the weights of {request.source.name}")
     sizes = corner(request.signature.ranges, "opt")
     with TRACING:
-        variant = Tracer(request.source, request.signature, request.input_devices).trace(sizes)
+        variant = Tracer(request).trace(sizes)
     samples = sample_inputs(request.signature, request.given, sizes)
     return slots_of(Trace(variant.graph, samples, sizes)), request.source.weights
 

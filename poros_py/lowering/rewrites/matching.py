@@ -1,6 +1,6 @@
 """What rewrites share: looking at nodes, and putting PyTorch calls in the place of one."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -130,3 +130,10 @@ def per_axis(convolution: Node, name: str) -> tuple[int, ...]:
 def convolve(x: Tensor, *args: Any) -> Tensor:
     """`conv2d` or `conv3d`, by the rank."""
     return (F.conv2d if x.ndim == 4 else F.conv3d)(x, *args)
+
+
+def float32_sum(shares: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    total = shares[0].float() if bias is None else shares[0].float() + bias.float()
+    for share in shares[1:]:
+        total = share.float() + total
+    return total

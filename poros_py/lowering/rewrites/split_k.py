@@ -7,12 +7,17 @@ from torch import Tensor
 from torch.fx import Node
 
 from poros_py.graph.types import named_arguments, type_of
-from poros_py.lowering.rewrites.matching import Rewriter, has_constant_weights, shape_of
+from poros_py.lowering.rewrites.matching import (
+    Rewriter,
+    float32_sum,
+    has_constant_weights,
+    shape_of,
+)
 
 PIECES = 4
 MIN_TERMS = 2048
 MIN_ROWS = 48
-"""With fewer, as in decoding, reading the weights is what takes the time."""
+"""An estimate. With few, as in decoding, reading the weights is what takes the time."""
 MAX_RESULTS = 33 * 128 * 128
 """The pieces' tiles of 128x128 then fill an H100's 132 multiprocessors once."""
 
@@ -37,7 +42,5 @@ def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, terms = weight.shape
     pieces = x.reshape(-1, PIECES, terms // PIECES).transpose(0, 1)
     shares = pieces @ weight.t().reshape(PIECES, -1, outputs)
-    total = shares[0].float() if bias is None else shares[0].float() + bias.float()
-    for piece in range(1, PIECES):
-        total = total + shares[piece].float()
+    total = float32_sum([shares[piece] for piece in range(PIECES)], bias)
     return total.to(x.dtype).reshape(*x.shape[:-1], outputs)

@@ -16,6 +16,7 @@ from poros_py.lowering.rewrites.matching import (
     Rewriter,
     convolution_of,
     convolve,
+    float32_sum,
     is_ours,
     only_user,
     per_axis,
@@ -26,10 +27,10 @@ MAX_TAPS = 9
 MIN_TERMS = 2048
 MAX_POSITIONS = 800
 MIN_DILATION = 8
-"""From here on, TensorRT takes an older GPU's kernel."""
+"""An estimate of where TensorRT starts to take an older GPU's kernel."""
 FEW_OUTPUTS = 4
 MIN_POSITIONS = 2**16
-"""For few outputs. With less, the kernel that adds the shares costs what the matmul saves."""
+"""For few outputs: an estimate of where adding the shares costs what the matmul saves."""
 ROW_LIMITS = ((4096, 44 * 128 * 128), (5120, 85 * 128 * 128))
 """The least terms and the most results, where the rows' tiles fill an H100 once, and twice."""
 
@@ -130,7 +131,5 @@ def _with_relu(node: Node) -> Node:
 
 def _total(shares: list[Tensor], bias: Tensor | None, rectifies: bool) -> Tensor:
     """The sum of shares whose channels lie last, with its channels second."""
-    total = shares[0].float() if bias is None else shares[0].float() + bias.float()
-    for share in shares[1:]:
-        total = share.float() + total
+    total = float32_sum(shares, bias)
     return (total.relu() if rectifies else total).to(shares[0].dtype).movedim(-1, 1)
