@@ -5,6 +5,7 @@ read them, loop over them and take sizes from them, as it would in a real call.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from poros_py.capture.torch_private import TorchDispatchMode, is_fake, known_item
+from poros_py.capture.traceable import indexed
 from poros_py.capture.watching import written_by
 from poros_py.graph.importing import NUMBER_READS, SYMBOLIC_TYPES
 from poros_py.graph.in_place import DETACH
@@ -40,8 +42,8 @@ _FACTORIES = frozenset(
     )
 )
 _READS = frozenset(
-    ("item", "tolist", "equal", "__bool__", "__contains__", "__float__", "__index__", "__int__")
-)
+    ("item", "tolist", "equal", "__bool__", "__contains__", "__float__", "__format__")
+) | {"__index__", "__int__"}
 _REPEATS = (torch.repeat_interleave, Tensor.repeat_interleave)
 
 
@@ -88,7 +90,7 @@ class ConstantValues(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._values = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._values = WeakIdKeyDictionary()
         self._overwritten: dict[int, Any] = {}
         """The storages that hold unknown values now. Each is kept, so that its id stays its own."""
         self._is_known_call = False
@@ -150,6 +152,11 @@ class ConstantValues(TorchFunctionMode):
             return made
         if not known or "functorch" in str(getattr(func, "__module__", "")):
             return func(*args, **kwargs)
+        if not unknown and func in (Tensor.numpy, Tensor.__array__):
+            with for_real():
+                array = func(*real_args, **real_kwargs).copy()
+            array.flags.writeable = False  # The trace would not see a write to it.
+            return array
         if not unknown:
             try:
                 with for_real(), (watch := _RealCall()):  # type: ignore[no-untyped-call]
@@ -179,8 +186,9 @@ class ConstantValues(TorchFunctionMode):
         """Traces the call, with the size that a known mask or known counts give its result."""
         if func is Tensor.__getitem__:
             parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if any(self._mask(each) is not None for each in parts):
-                args = (args[0], tuple(x for each in parts for x in self._positions(each)))
+            key = tuple(map(self._real_if_mask, parts))
+            if any(map(operator.is_not, key, parts)):
+                return indexed(args[0], key)
         elif func in _REPEATS:
             counts: Any = args[1] if len(args) > 1 else kwargs.get("repeats")
             value = self.value_of(counts) if isinstance(counts, Tensor) else None
@@ -189,16 +197,10 @@ class ConstantValues(TorchFunctionMode):
                     kwargs["output_size"] = int(value.sum())
         return func(*args, **kwargs)
 
-    def _mask(self, index: Any) -> Tensor | None:
+    def _real_if_mask(self, index: Any) -> Any:
         is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim
-        return self.value_of(index) if is_mask else None
-
-    def _positions(self, index: Any) -> list[Any]:
-        if (mask := self._mask(index)) is None:
-            return [index]
-        with for_real():
-            positions = mask.nonzero(as_tuple=True)
-        return list(map(self.traced, positions))
+        value = self.value_of(index) if is_mask else None
+        return index if value is None else value
 
 
 def _is_new(values: Any, operands: list[Tensor]) -> bool:

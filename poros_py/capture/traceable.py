@@ -67,7 +67,7 @@ def _decomposed(op: Any) -> Callable[..., Any]:
     return call
 
 
-def _indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
+def indexed(x: torch.Tensor, key: Any) -> torch.Tensor:
     """`x[key]`, with constant masks as positions, and numbers as the bounds of slices.
 
     Export would take the count of a constant mask for a size that depends on data, and PyTorch
@@ -212,7 +212,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 }
 
 _SPELLINGS.update({**op_spellings.SPELLINGS, **size_spellings.SPELLINGS, **quantized.SPELLINGS})
-_SPELLINGS[torch.Tensor.__getitem__] = _indexed
+_SPELLINGS[torch.Tensor.__getitem__] = indexed
 _SPELLINGS[torch.Tensor.__setitem__] = _assign
 _DATA: Any = torch.Tensor.data
 _SPELLINGS.update({_DATA.__get__: torch.Tensor.detach, _DATA.__set__: _set_data})

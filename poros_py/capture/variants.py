@@ -79,6 +79,11 @@ def _cover(tracer: Tracer, ranges: Ranges) -> Captured:
         broken = first_broken([variant.guards for variant in variants], sizes)
         try:
             variant = _trace_for(tracer, sizes, variants)
+        except FixedSize as fixed:
+            lines = [{x.location for x in each.guards if x.fixes} for each in variants]
+            if sum(fixed.guard.location in each for each in lines) >= _PROBES:
+                raise _narrowed(fixed.guard, _TOO_MANY) from None
+            raise
         except StateError:
             raise
         except PorosError as error:

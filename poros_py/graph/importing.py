@@ -67,7 +67,10 @@ class Importer:
             elif node.op == "call_function" and node.target not in _TRACE_ONLY:
                 target = _LAYOUT_FREE.get(node.target, node.target)
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = self._call(graph, node, target, args, kwargs, self.type(example))
+                type = self.type(example)
+                if target is aten.reshape.default and len(args) > 1:
+                    type = _with_given_sizes(type, args[1])
+                values[node] = self._call(graph, node, target, args, kwargs, type)
                 if isinstance(example, torch.SymInt) and node.target in NUMBER_READS:
                     annotate(values[node], number=self._expr(example))
         return map_arg(traced.graph.output_node().args[0], values.__getitem__)
@@ -167,6 +170,12 @@ class Importer:
         if offset is None:
             rest = [*rest[:-1], map_aggregate(source.meta["val"].storage_offset(), self._number)]
         return self._call(graph, node, node.target, (dense, *rest), {}, self.type(node.meta["val"]))
+
+
+def _with_given_sizes(type: TensorType, sizes: Any) -> TensorType:
+    """A reshape's type. Export spells a size of 64 as `n // (n // 64)`, whose bounds are loose."""
+    pairs = zip(sizes, type.shape, strict=True)
+    return TensorType(type.dtype, tuple(n if isinstance(n, int) and n > 0 else x for n, x in pairs))
 
 
 def is_assumption(node: Node) -> bool:

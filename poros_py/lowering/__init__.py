@@ -84,7 +84,7 @@ def lowered_graph(
     blocks = list(_blocks(graph))
     for block in blocks:
         pad_for_cat(block, variant.ranges, kept)
-        put_by_masks(block, kept)
+        put_by_masks(block, variant.ranges, kept)
         count_without_picking(block, kept)
         keep_numbers_in_tensors(block, kept)
         bound_data_sizes(block, variant.ranges, kept, options.checks)

@@ -158,7 +158,7 @@ class Network(Definition):
 
     def _lengthened(self, operation: Any, x: Tensor, axis: int) -> Tensor:
         """The operand, padded on the axis with what leaves the reduction's result as it is."""
-        after = [SHORT_REDUCTION - x.shape[axis], *[0] * (x.ndim - axis - 1)]
+        after: list[SizeLike] = [SHORT_REDUCTION - x.shape[axis], *[0] * (x.ndim - axis - 1)]
         fill = {Reduction.SUM: 0, Reduction.PROD: 1}.get(operation)
         return self.pad(x, [0] * len(after), after, trt.SampleMode.CLAMP, fill)
 

@@ -71,8 +71,11 @@ class Verifier:
         return executable
 
     def rebuilt(self, finding: Finding, overrides: Overrides) -> Search:
-        """Builds under other overrides, and repairs in that build any rounding in the finding."""
-        repaired = yield from self._rounding.of(finding._replace(overrides=overrides))
+        """Builds under other overrides, with the finding's rounding or ties repaired."""
+        finding = finding._replace(overrides=overrides)
+        repaired = yield from self._rounding.of(finding)
+        if not repaired and not self._judge.is_strict:
+            repaired = yield from self._for_ties(finding)
         return repaired or (yield from self._built(overrides))
 
     def first_mismatch(self, executable: Executable, more: Iterable[Trial] = ()) -> Finding | None:

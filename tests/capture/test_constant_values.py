@@ -104,6 +104,20 @@ def test_a_constant_input_with_a_range_takes_its_first_rows():
         compiled(torch.randn(13, 4), grid[:2])
 
 
+def test_a_constant_as_text_and_as_an_array():
+    def model(x, size):
+        scales = {"2x3": 5.0}
+        return x[: size.cpu().numpy().prod()] * scales.get(f"{size[0]}x{size[1]}", 1.0)
+
+    check(model, (torch.randn(9), poros.Input(constant=torch.tensor([2, 3]))))
+
+
+def test_a_known_mask_must_fit():
+    given = (torch.randn(4), poros.Input(constant=torch.tensor([True, False])))
+    with pytest.raises(poros.PorosError, match="does not fit"):
+        poros.compile(lambda x, mask: x[mask] * 2, given, verify=False)
+
+
 def test_other_values_leave_the_state_as_it_was():
     class Counter(torch.nn.Module):
         def __init__(self):

@@ -316,3 +316,4 @@ def test_a_write_at_the_positions_of_a_mask_stays_in_the_engine():
         return x
 
     check(model, (poros.Input(min=(1, 2, 4), max=(9, 5, 4)),))
+    check(model, (torch.randn(9, 5, 4),))

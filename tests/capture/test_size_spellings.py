@@ -137,3 +137,25 @@ def test_a_loop_over_chunks_takes_a_graph_for_each_count_of_them(step):
     compiled = check(model, (poros.Input(min=(20,), opt=(70,), max=(140,)),))
     for size in (20, 49, 50, 51, 100, 101, 140):
         assert_close(compiled(x := torch.randn(size)), model(x))
+
+
+def test_a_reshape_into_patches_of_patches_stays_in_the_engine():
+    def model(x):
+        for width in (2, 4, 8):
+            assert x.shape[1] % 2 == 0
+            x = x.reshape(x.shape[0], x.shape[1] // 2, width).tanh()
+        return x
+
+    check(model, (poros.Input(min=(1, 8, 1), opt=(2, 16, 1), max=(3, 64, 1)),))
+
+
+def test_loops_over_chunks_and_over_the_rest_are_refused():
+    def model(x):
+        for _ in range(x.shape[0] // 8):
+            x = x.sin()
+        for _ in range(x.shape[0] % 8):
+            x = x.cos()
+        return x
+
+    with pytest.raises(poros.PorosError, match="over 8 graph variants"):
+        poros.compile(model, (poros.Input(min=(8,), max=(39,)),))

@@ -48,6 +48,16 @@ def test_a_length_that_equals_a_width_by_chance():
     assert found == ["1..6 2..128 8", "1..6 2..128"]
 
 
+def test_spare_room_takes_no_further_turn_of_a_loop():
+    layer, x = nn.Linear(2, 2), torch.ones(1, 8, 2)
+
+    def in_chunks(x):
+        return torch.cat([layer(chunk) for chunk in x.split(50, 1)], 1)
+
+    assert ranges(in_chunks, (x,)) == ["1..4 2..38 2"]
+    assert ranges(in_chunks, (x,), given={"length": (2, 200)}) == ["1..4 2..200 2"]
+
+
 def test_a_length_after_the_channels():
     assert ranges(nn.Conv1d(3, 2, 9), (torch.ones(1, 3, 100),)) == ["1..4 3 51..200"]
 
