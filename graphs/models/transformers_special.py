@@ -99,6 +99,7 @@ AFTERWARDS: dict[str, dict[str, Any]] = {
     "dots3_note_text": {"head_dim": 32, "qk_nope_head_dim": 24},
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 1.0, "hidden_dim": 320},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1] * 4, "embed_dim": 4},
+    "ernie4_5_vl_moe": {"text_config.moe_intermediate_size": [32, 16]},
     "gemma4_audio": {"subsampling_conv_channels": [80, 8]},
     "mimi": {"upsample_groups": 32, "codebook_dim": 16, "vector_quantization_hidden_dimension": 16},
     "musicgen_decoder": {"num_codebooks": 1},

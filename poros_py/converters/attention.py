@@ -64,7 +64,9 @@ def attention(
         scores = scores + bias.to(scores.dtype)
     if is_masked is not None and is_masked.shape[-2].is_always(1):
         values, is_masked = net.where(is_masked, 0.0, values), None  # This costs no kernel.
-    result = net.matmul(net.softmax(scores, -1).to(value.dtype), values)
+    # Never padded, so that TensorRT fuses it with the two matmuls.
+    weights = net.add("softmax", scores, shape=scores.shape, axes=1 << (scores.ndim - 1))
+    result = net.matmul(weights.to(value.dtype), values)
     return result if is_masked is None else net.where(is_masked, 0.0, result)
 
 

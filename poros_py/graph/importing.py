@@ -68,7 +68,7 @@ class Importer:
                 target = _LAYOUT_FREE.get(node.target, node.target)
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 type = self.type(example)
-                if target is aten.reshape.default and len(args) > 1:
+                if target is aten.reshape.default and type and len(args) > 1:
                     type = _with_given_sizes(type, args[1])
                 values[node] = self._call(graph, node, target, args, kwargs, type)
                 if isinstance(example, torch.SymInt) and node.target in NUMBER_READS:

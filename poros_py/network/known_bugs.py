@@ -44,6 +44,7 @@ MAXIMUM_LOSES_NAN = Bug("MAX and MIN keep the first operand's NaN alone, or in f
 POOLING_SKIPS_NAN = Bug("Max pooling skips NaN")
 REDUCTION_SKIPS_NAN = Bug("A MAX or MIN reduction skips NaN")
 REDUCTION_OF_ONE_MISREADS = Bug("A reduction over an axis of size 1 misreads a rolled operand")
+UNROLLED_REDUCTION_MISREADS = Bug("A reduction of 5 or 6 elements is wrong after their softmax")
 CLIP_LOSES_NAN = Bug("CLIP turns NaN into its lower bound")
 
 # Failures to build, load or run

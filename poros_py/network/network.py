@@ -1,11 +1,13 @@
 """The layers that converters build from, with PyTorch's promotion and broadcasting done once."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from poros_py.errors import Unsupported
+from poros_py.graph.symbols import corner, evaluate
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.network.binding import Elementwise, Reduction, trt
 from poros_py.network.definition import Definition, trt_dtype
@@ -44,9 +46,10 @@ _ON_HOST: dict[str, Callable[..., torch.Tensor]] = {
     "SELECT": torch.where,
 }
 _MAX_BROADCAST_ON_HOST = 2**14
-SHORT_REDUCTION, MAX_SHORT_REDUCTIONS = 8, 3
-"""TensorRT unrolls a reduction of fewer elements, and stalls on a chain of a dozen such, as in
-Sinkhorn's iteration (BUILDER_IS_EXPONENTIAL). So those past the first few are padded."""
+MAX_UNROLLED, _PADDED_LENGTH = 6, 8
+"""TensorRT unrolls a reduction of so few elements, which leads to UNROLLED_REDUCTION_MISREADS and,
+in a chain such as Sinkhorn's iteration, to BUILDER_IS_EXPONENTIAL. So it is padded."""
+_MAX_UNROLLED_RIGHTLY = 4
 
 
 class Network(Definition):
@@ -146,24 +149,31 @@ class Network(Definition):
         if x.value is not None and operation == Reduction.PROD and len(axes) == 1:
             return self.constant(x.value.prod(axes[0], keepdim, dtype=x.dtype))
         count = Size.product(x.shape[axis] for axis in axes)
-        before = self.short_reductions.get(x.raw.name, 0) if count.max < SHORT_REDUCTION else None
-        if before is not None and before >= MAX_SHORT_REDUCTIONS:
+        if self._is_unrolled(count):
             if operation == Reduction.AVG:
                 return self.reduce(Reduction.SUM, x, axes, keepdim) / count
-            x, before = self._lengthened(operation, x, axes[0]), None
-        result = self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
-        if before is not None:
-            self.short_reductions[result.raw.name] = before + 1
-        return result
-
-    def _lengthened(self, operation: Any, x: Tensor, axis: int) -> Tensor:
-        """The operand, padded on the axis with what leaves the reduction's result as it is."""
-        after: list[SizeLike] = [SHORT_REDUCTION - x.shape[axis], *[0] * (x.ndim - axis - 1)]
-        fill = {Reduction.SUM: 0, Reduction.PROD: 1}.get(operation)
-        return self.pad(x, [0] * len(after), after, trt.SampleMode.CLAMP, fill)
+            x = self._lengthened(x, axes[0], {Reduction.SUM: 0, Reduction.PROD: 1}.get(operation))
+        return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
-        return self.add("softmax", x, shape=x.shape, axes=axes_mask(x.axes(dim)))
+        axis, length = x.axis(dim), x.shape[dim]
+        if self._is_unrolled(length) and length.max > 1:
+            x = self._lengthened(x, axis, -math.inf)
+        return self.add("softmax", x, shape=x.shape, axes=axes_mask([axis])).slice(axis, 0, length)
+
+    def _is_unrolled(self, count: Size) -> bool:
+        """Whether a reduction of so many is always unrolled, or wrongly so when pinned at opt."""
+        if count.max <= MAX_UNROLLED or isinstance(count.expr, int):
+            return count.max <= MAX_UNROLLED
+        opt = corner(self.ranges, "opt")
+        at_opt: int = evaluate(count.expr, opt) if count.expr.free_symbols <= opt.keys() else 0
+        return _MAX_UNROLLED_RIGHTLY < at_opt <= MAX_UNROLLED
+
+    def _lengthened(self, x: Tensor, axis: int, fill: float | None) -> Tensor:
+        """The tensor, padded on the axis with `fill`, or else with its last element."""
+        size = x.shape[axis]
+        after: list[SizeLike] = [size.at_least(_PADDED_LENGTH) - size, *[0] * (x.ndim - axis - 1)]
+        return self.pad(x, [0] * len(after), after, trt.SampleMode.CLAMP, fill)
 
     def top_k(
         self, x: Tensor, k: SizeLike, dim: int, largest: bool = True

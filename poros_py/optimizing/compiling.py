@@ -42,7 +42,11 @@ def compile_part(
     with under(kind.example.autocast), same_draws():
         with preserved(module, filter(is_dense, module.buffers())):
             _refuse_side_effects(module, kind, names)
-            choices = inputs_to_try(path, module, kind, ranges)
+            try:
+                choices = inputs_to_try(path, module, kind, ranges)
+            except Exception as error:  # A class may check its fields, as `PackedSequence` does.
+                reason = f"its arguments cannot be given ranges: {_reason(error)}"
+                raise StaysInPyTorch(reason) from error
             cached = _changes(before, Contents(module, names))
         with _without_own_hooks(module):
             part = _first_that_compiles(module, kind, choices, ranges, options)

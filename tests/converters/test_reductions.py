@@ -114,3 +114,27 @@ def test_a_long_chain_of_short_reductions_is_one_engine(step):
     example = torch.rand(3, 4, 5) + 0.5
     compiled = check(model, (Input(min=(1, 4, 2), max=(9, 4, 5), example=example),))
     assert len(compiled.report.engines) == 1
+
+
+@pytest.mark.parametrize("classes", [5, 6])
+def test_the_confidence_among_few_classes(classes):
+    def model(x):
+        return x.softmax(1).amax(1), torch.stack([x.softmax(1).amin(1) for x in x.chunk(2)])
+
+    check(model, (torch.randn(12, classes, 5),))
+    check(model, (Input(min=(12, 2, 5), opt=(12, classes, 5), max=(12, 40, 5)),))
+
+
+@pytest.mark.parametrize("length", [3, 5, 6])
+@pytest.mark.parametrize(
+    "first",
+    [lambda x: x.softmax(1), lambda x: x.log_softmax(1), lambda x: x / x.abs().sum(1, True)],
+    ids=["softmax", "log_softmax", "normalised"],
+)
+def test_two_short_reductions_in_a_row(first, length):
+    seconds = (torch.amin, torch.logsumexp, torch.softmax, torch.var, torch.prod)
+
+    def model(*inputs):
+        return [second(first(x) * 2, 1) for second, x in zip(seconds, inputs, strict=True)]
+
+    check(model, tuple(torch.randn(3, length, 5) for _ in seconds))

@@ -225,3 +225,19 @@ def test_a_probe_never_gives_a_kernel_a_bad_index(read):
         read(torch.ones(3, 3), torch.tensor([2]))
         with pytest.raises(IndexError, match="an index of aten"):
             read(torch.ones(3, 3), torch.tensor([3]))
+
+
+def test_a_module_that_takes_a_packed_sequence_stays_in_pytorch():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(4, 4), nn.Linear(4, 2)
+
+        def forward(self, x, lengths):
+            packed = self.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths.tolist()))[0]
+            return self.head(nn.utils.rnn.pad_packed_sequence(packed)[0]) if x.any() else x
+
+    calls = [(torch.randn(n, n - 2, 4), torch.arange(n, 2, -1)) for n in (4, 5)]
+    fast = poros.optimize(Tagger().eval(), lambda m: [m(*each) for each in calls])
+    reasons = {each.module: each.reason for each in fast.poros.report.in_pytorch}
+    assert reasons["lstm"].startswith("its arguments cannot be given ranges")
