@@ -1,5 +1,7 @@
 """Python may read the tensors that follow from constants, and the inputs declared constant."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -148,3 +150,40 @@ def test_other_values_leave_the_state_as_it_was():
 def test_what_is_no_constant_is_refused(given, cause):
     with pytest.raises(poros.PorosError, match=cause):
         poros.compile(lambda x, count: x * count.add_(1).sum(), (torch.ones(2), given()))
+
+
+STEPS = (
+    lambda a, b, x: a[1:],
+    lambda a, b, x: a.flip(0),
+    lambda a, b, x: a.contiguous(),
+    lambda a, b, x: a.detach(),
+    lambda a, b, x: a.to(x),
+    lambda a, b, x: a.double().float(),
+    lambda a, b, x: a + b.sum(),
+    lambda a, b, x: a.add_(b.sum()),
+    lambda a, b, x: a[:1].mul_(2),
+    lambda a, b, x: a[-1:].copy_(x[0, :1]),
+    lambda a, b, x: a.sub_(x.shape[0]),
+    lambda a, b, x: a[: x.shape[0]].neg_().sum().view(1),
+    lambda a, b, x: a.masked_fill_(a > 3, 1),
+    lambda a, b, x: a.split(3)[0],
+)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_views_of_constants_and_writes_to_them(seed):
+    generator = random.Random(seed)
+    steps = [(generator.choice(STEPS), generator.random(), generator.random()) for _ in range(12)]
+
+    def model(x):
+        values = [torch.arange(20.0, device=x.device), torch.ones(20, device=x.device)]
+        sums = [x.sum() * values[0][2].item()]
+        for step, *picks in steps:
+            a, b = (values[int(pick * len(values))] for pick in picks)
+            values.append(step(a, b, x) if a.shape[0] > 1 else a)
+            sums += [each.sum() for each in values]
+        return torch.stack(sums)
+
+    compiled = poros.compile(model, (poros.Input(min=(2, 3), max=(3, 3)),), verify=False)
+    for x in (torch.randn(2, 3), torch.randn(3, 3)):
+        assert_close(compiled(x), model(x), atol=1e-3, rtol=1e-4)

@@ -134,3 +134,16 @@ def test_a_model_of_each_library(name):
     pytest.importorskip(library)
     assert model in catalogue.library(library).names()
     assert list(judging.progress_of(name, EXECUTOR))[-1].verdict is Verdict.COMPILES
+
+
+def test_image_sizes_become_constants_only_after_a_refusal():
+    class Packed(nn.Linear):
+        def forward(self, x, grid_thw):
+            counts = [len(range(count)) for count in grid_thw.prod(1).tolist()]
+            return [super(Packed, self).forward(each) for each in x.split(counts, 1)]
+
+    def arguments(batch, _):
+        return {"x": torch.randn(batch, 6, 4), "grid_thw": torch.tensor([[1, 2, 3]])}
+
+    outcome = list(judging.judge("ours/model", Case(Packed(4, 4), arguments), EXECUTOR))[-1]
+    assert outcome.verdict is Verdict.COMPILES and outcome.has_constants and outcome.refusal
