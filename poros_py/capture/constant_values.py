@@ -41,9 +41,10 @@ _FACTORIES = frozenset(
         *("scalar_tensor", "tensor", "zeros"),
     )
 )
-_READS = frozenset(
-    ("item", "tolist", "equal", "__bool__", "__contains__", "__float__", "__format__")
-) | {"__index__", "__int__"}
+_READS = {
+    *("item", "tolist", "equal"),
+    *("__bool__", "__contains__", "__float__", "__format__", "__index__", "__int__"),
+}
 _REPEATS = (torch.repeat_interleave, Tensor.repeat_interleave)
 
 
@@ -108,7 +109,7 @@ class ConstantValues(TorchFunctionMode):
         return None if value is None or storage_id(tensor) in self._overwritten else value
 
     def _note_writes(self, node: Node) -> None:
-        if self._is_known_call or node.target is DETACH:
+        if not self._values or self._is_known_call or node.target is DETACH:
             return
         for target in written_by(node):
             if is_fake(tensor := target.meta.get("val")):

@@ -38,11 +38,10 @@ def _len(value: Any) -> Any:
 
 def _range(*limits: Any) -> Sequence[Any]:
     """Fixes how many values there are, and no more, as a loop over chunks needs."""
-    if len(limits) < 3 or not {int, torch.SymInt} >= set(map(type, limits)) != {int}:
+    is_symbolic = set(map(type, limits)) - {int} == {torch.SymInt}
+    if len(limits) != 3 or not is_symbolic or not limits[2] > 0:
         return range(*limits)
     start, stop, step = limits
-    if not step > 0:
-        return range(*limits)
     count = int(torch.sym_max((stop - start + step - 1) // step, 0))
     if type(start) is type(step) is int:
         return range(start, start + count * step, step)

@@ -35,10 +35,11 @@ def _took_its_mask(put: Node, ranges: Ranges) -> bool:
     is_one_value = len(type_of(value).shape) <= len(type_of(x).shape) - rank
     fits = mask.dtype == torch.bool and mask.shape == type_of(x).shape[:rank]
     fits &= mask.symbols <= ranges.keys()
-    if is_whole and is_one_value and fits:
-        put.update_arg(1, [positions.args[0]])
-        _drop_sure_checks(positions, bounds(math.prod(mask.shape), ranges)[1])
-    return is_whole and is_one_value and fits
+    if not (is_whole and is_one_value and fits):
+        return False
+    put.update_arg(1, [positions.args[0]])
+    _drop_sure_checks(positions, bounds(math.prod(mask.shape), ranges)[1])
+    return True
 
 
 def _drop_sure_checks(positions: Node, most: int) -> None:

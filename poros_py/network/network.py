@@ -163,10 +163,11 @@ class Network(Definition):
 
     def _is_unrolled(self, count: Size) -> bool:
         """Whether a reduction of so many is always unrolled, or wrongly so when pinned at opt."""
-        if count.max <= MAX_UNROLLED or isinstance(count.expr, int):
-            return count.max <= MAX_UNROLLED
-        opt = corner(self.ranges, "opt")
-        at_opt: int = evaluate(count.expr, opt) if count.expr.free_symbols <= opt.keys() else 0
+        if count.max <= MAX_UNROLLED:
+            return True
+        if isinstance(count.expr, int) or not count.expr.free_symbols <= self.ranges.keys():
+            return False
+        at_opt: int = evaluate(count.expr, corner(self.ranges, "opt"))
         return _MAX_UNROLLED_RIGHTLY < at_opt <= MAX_UNROLLED
 
     def _lengthened(self, x: Tensor, axis: int, fill: float | None) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from poros_py.graph.inputs import tiled
 from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS
 from poros_py.optimizing.calls import Axis, Call, Flat
 from poros_py.optimizing.torch_private import TorchDispatchMode
@@ -55,8 +56,7 @@ def resized(example: Flat, sizes: Mapping[Axis, int]) -> Call:
         if axis is None:
             leaves[position] = size
         elif size != (leaf := leaves[position]).shape[axis]:
-            rows = torch.arange(size, device=leaf.device) % leaf.shape[axis]
-            leaves[position] = leaf.index_select(axis, rows)
+            leaves[position] = tiled(leaf, (*leaf.shape[:axis], size, *leaf.shape[axis + 1 :]))
     return example.call(leaves).copied()
 
 
