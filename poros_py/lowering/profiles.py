@@ -89,6 +89,11 @@ def with_rounded_counts(program: Program, variant: Variant) -> Program:
     return dataclasses.replace(program, engines=engines)
 
 
+def gains_from_pinning(nodes: Iterable[Node]) -> bool:
+    """Whether an engine of these nodes has a matmul or a convolution."""
+    return any(op_name(node) in MATMULS_AND_CONVOLUTIONS for node in nodes)
+
+
 def served(variant: Variant, candidates: Iterable[Sizes]) -> tuple[Sizes, ...]:
     """Those of the sizes that the variant serves, each once."""
     ranges = variant.ranges
@@ -150,12 +155,12 @@ def _rungs(limits: Range) -> list[int]:
 
 
 def _parts(engines: Sequence[EngineSpec], block: Block, graph: Graph) -> Iterator[_Part]:
-    """The block's own engines that have dynamic shapes, and a matmul or a convolution."""
+    """The block's own engines that have dynamic shapes, and gain from pinning them."""
     nodes = {node.name: node for node in graph.nodes}
     for step in block.steps:
         if type(step.op) is int and (spec := engines[step.op]).is_dynamic:
             inside = _between(step, nodes)
-            if any(op_name(node) in MATMULS_AND_CONVOLUTIONS for node in inside):
+            if gains_from_pinning(inside):
                 yield _Part(step.op, spec.symbols, inside, [nodes[name] for name in step.results])
 
 

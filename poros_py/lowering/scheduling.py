@@ -27,6 +27,7 @@ from poros_py.graph.types import TensorType, all_nodes, constant_of, type_of
 from poros_py.lowering.chains import chain_cuts
 from poros_py.lowering.partition import Part, partition
 from poros_py.lowering.precision import MATMULS_AND_CONVOLUTIONS, op_name
+from poros_py.lowering.profiles import gains_from_pinning
 from poros_py.network.provenance import conversions_of, refusals_of
 from poros_py.network.reading import record_of
 from poros_py.network.records import NetworkRecord
@@ -78,6 +79,7 @@ class _Layout:
         self._ranges: Ranges = {}
         """Those of the block that is being laid out."""
         self._options, self._cuts = options, overrides.cuts
+        self._pinned = (*overrides.profiles.pinned, *overrides.profiles.warm)
         self.engines: list[EngineSpec] = []
         self.networks: list[NetworkRecord] = []
 
@@ -95,8 +97,11 @@ class _Layout:
         ops = [node for node in part.nodes if node.target is not operator.getitem]
         keys = tuple(dict.fromkeys(map(key_of, ops or part.nodes)))
         bound_from = _bound_from(part) if options.binds_weights else None
+        pinned = self._pinned if gains_from_pinning(part.nodes) else ()
         try:
-            net = translate(part.nodes, outputs, self._ranges, options.exact_float32, bound_from)
+            net = translate(
+                part.nodes, outputs, self._ranges, options.exact_float32, bound_from, pinned
+            )
         except Unsupported as error:
             is_known = isinstance(error, ConversionFailed)
             raise Failure((key_of(error.node),) if is_known else keys, str(error)) from error  # type: ignore[attr-defined]

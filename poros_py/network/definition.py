@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from poros_py.errors import PorosError, Unsupported
-from poros_py.graph.symbols import Range, Ranges, size_symbol
+from poros_py.graph.symbols import Range, Ranges, Sizes, size_symbol
 from poros_py.graph.types import TensorType, dtype_name
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
 from poros_py.network.interface import Layers
@@ -51,6 +51,8 @@ class Definition:
         self.raw = builder().create_network(strongly_typed)
         """TensorRT's own `INetworkDefinition`. Pass a layer added to it to `wrap`."""
         self.ranges: dict[sympy.Symbol, Range] = dict(ranges)
+        self.pinned: Sequence[Sizes] = ()
+        """The sizes that get a static engine's kernels, in a pinned profile or as a warm shape."""
         self.exact_float32 = exact_float32
         self.accumulates_fp32 = False
         """Whether the op being converted is to accumulate its fp16 matmuls in float32."""

@@ -162,13 +162,14 @@ class Network(Definition):
         return self.add("softmax", x, shape=x.shape, axes=axes_mask([axis])).slice(axis, 0, length)
 
     def _is_unrolled(self, count: Size) -> bool:
-        """Whether a reduction of so many is always unrolled, or wrongly so when pinned at opt."""
+        """Whether a reduction of so many is always unrolled, or wrongly so at a pinned shape."""
         if count.max <= MAX_UNROLLED:
             return True
-        if isinstance(count.expr, int) or not count.expr.free_symbols <= self.ranges.keys():
-            return False
-        at_opt: int = evaluate(count.expr, corner(self.ranges, "opt"))
-        return _MAX_UNROLLED_RIGHTLY < at_opt <= MAX_UNROLLED
+        return not isinstance(count.expr, int) and any(
+            _MAX_UNROLLED_RIGHTLY < evaluate(count.expr, sizes) <= MAX_UNROLLED
+            for sizes in (corner(self.ranges, "opt"), *self.pinned)
+            if count.expr.free_symbols <= sizes.keys()
+        )
 
     def _lengthened(self, x: Tensor, axis: int, fill: float | None) -> Tensor:
         """The tensor, padded on the axis with `fill`, or else with its last element."""

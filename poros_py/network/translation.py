@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 from poros_py.errors import Unsupported
 from poros_py.graph.metadata import metadata
 from poros_py.graph.origin import origin_of
-from poros_py.graph.symbols import Ranges, bounds
+from poros_py.graph.symbols import Ranges, Sizes, bounds
 from poros_py.graph.torch_private import OpOverload
 from poros_py.graph.types import (
     TensorType,
@@ -115,6 +115,7 @@ def translate(
     ranges: Ranges,
     exact_float32: bool,
     bound_from: int | None = None,
+    pinned: Sequence[Sizes] = (),
 ) -> Network:
     """A network whose inputs are `inputs_of(nodes)`, then the sizes that it has to be handed.
 
@@ -122,6 +123,7 @@ def translate(
     convert here, though it did on a scratch network.
     """
     net = Network(ranges, exact_float32=exact_float32, checked=False, bound_from=bound_from)
+    net.pinned = pinned
     values = _operands(net, nodes)
     for node in nodes:
         if node.target is operator.getitem:

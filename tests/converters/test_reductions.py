@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import poros_py as poros
 from poros_py import Input
-from poros_py.testing import check
+from poros_py.testing import assert_matches, check
 
 INF, NAN = math.inf, math.nan
 AWKWARD = torch.tensor(
@@ -123,6 +124,26 @@ def test_the_confidence_among_few_classes(classes):
 
     check(model, (torch.randn(12, classes, 5),))
     check(model, (Input(min=(12, 2, 5), opt=(12, classes, 5), max=(12, 40, 5)),))
+
+
+@pytest.mark.parametrize("how", ["shapes", "warm_up"])
+def test_few_classes_in_a_wide_range_are_right_unverified(how):
+    mix = torch.randn(5, 5)
+
+    def model(x):
+        return x.softmax(1).amax(1), x @ mix.to(x.device)
+
+    wide = Input(min=(12, 2, 5), opt=(12, 20, 5), max=(12, 40, 5))
+    calls = [torch.randn(12, classes, 5) for classes in (5, 6)]
+    shapes = [x.shape for x in calls if how == "shapes"]
+    compiled = poros.compile(model, (wide,), shapes=shapes, verify=False, fallback=False)
+    if how == "warm_up":
+        compiled.warm_up(calls[:1] * 30 + calls[1:])
+    [engine] = compiled.report.engines
+    assert (len(engine.pinned), len(engine.warm)) == ((3, 0) if how == "shapes" else (2, 1))
+    assert engine.layers > poros.compile(model, (wide,), verify=False).report.engines[0].layers
+    for x in (*calls, torch.randn(12, 9, 5)):
+        assert_matches(compiled(x), model(x))
 
 
 @pytest.mark.parametrize("length", [3, 5, 6])
