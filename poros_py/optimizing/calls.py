@@ -3,8 +3,8 @@
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -33,15 +33,6 @@ class Call(NamedTuple):
 def autocast_now() -> Autocast:
     kinds = (each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each))
     return tuple([(each, torch.get_autocast_dtype(each)) for each in kinds])
-
-
-def under(autocast: Autocast) -> AbstractContextManager[Any]:
-    """A scope with no gradients, and this autocast alone."""
-    stack = ExitStack()
-    stack.enter_context(torch.no_grad())
-    for device, dtype in (dict.fromkeys(dict(autocast_now())) | dict(autocast)).items():
-        stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-    return stack
 
 
 class Flat:
@@ -94,13 +85,28 @@ def _kind_of(leaf: Any) -> Any:
 class Kind:
     """The calls of one module that differ only in sizes and in ints, and a copy of one of them."""
 
-    def __init__(self, call: Call, is_step: bool) -> None:
+    def __init__(self, module: nn.Module, call: Call, is_step: bool) -> None:
         self.example = Flat(call.copied())
+        self._modes = [(each, each.training) for each in module.modules()]
+        """A `predict` or a `generate` may call `eval()`, which is undone after the run."""
         self.is_step = is_step
         """Whether each adds one token to a key-value cache."""
         self.longest_cache = 0
         self.seen: Counter[tuple[int, ...]] = Counter()
         """How many calls had each set of sizes, which are in the order of `Flat.sizes`."""
+
+    @contextmanager
+    def as_in_the_run(self) -> Iterator[None]:
+        """A scope with no gradients, and with the calls' autocast and training modes."""
+        autocast = dict.fromkeys(dict(autocast_now())) | dict(self.example.autocast)
+        with torch.no_grad(), ExitStack() as stack:
+            for device, dtype in autocast.items():
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            for module, mode in self._modes:
+                if module.training != mode:
+                    stack.callback(setattr, module, "training", module.training)
+                    module.training = mode
+            yield
 
     def add(self, flat: Flat) -> None:
         self.seen[tuple(flat.sizes.values())] += 1

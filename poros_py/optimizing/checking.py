@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from poros_py.errors import PorosError, first_line
-from poros_py.optimizing.calls import Call, Kind, under
+from poros_py.optimizing.calls import Call, Kind
 from poros_py.optimizing.fingerprint import Fingerprint
 from poros_py.optimizing.parts import Part, Router
 from poros_py.optimizing.results import Values, differences, summary, unequal, values_of
@@ -95,6 +95,6 @@ def time_part(router: Router, part: Part, kind: Kind) -> None:
 
         return seconds_per_call(call, device)
 
-    with under(part.autocast), same_draws():
+    with kind.as_in_the_run(), same_draws():
         part.findings.milliseconds = seconds(router) * 1e3
         part.findings.pytorch_milliseconds = seconds(router.__wrapped__) * 1e3

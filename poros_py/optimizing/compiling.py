@@ -13,7 +13,7 @@ from poros_py.capture.state import preserved
 from poros_py.compiler import TRACING
 from poros_py.errors import PorosError, first_line
 from poros_py.graph.torch_private import true_float32
-from poros_py.optimizing.calls import Call, Kind, under
+from poros_py.optimizing.calls import Call, Kind
 from poros_py.optimizing.decoding import Decoder
 from poros_py.optimizing.decoding_step import decoding_for
 from poros_py.optimizing.fingerprint import HOOK, Contents, Fingerprint, names_read_by
@@ -35,11 +35,12 @@ def compile_part(
     path: str, module: nn.Module, kind: Kind, ranges: Given, options: Mapping[str, Any]
 ) -> tuple[Part, Fingerprint]:
     names = names_read_by(module)
-    before = Contents(module, names)
-    for hooked in (at for at, leaf in before.leaves.items() if leaf is HOOK):
+    between_runs = Contents(module, names)
+    for hooked in (at for at, leaf in between_runs.leaves.items() if leaf is HOOK):
         raise StaysInPyTorch(f"its {hooked.removesuffix('.forward')} has a hook")
-    expected = before.described()
-    with under(kind.example.autocast), same_draws():
+    with kind.as_in_the_run(), same_draws():
+        before = Contents(module, names)
+        expected = before.described()
         with preserved(module, filter(is_dense, module.buffers())):
             _refuse_side_effects(module, kind, names)
             try:
@@ -47,10 +48,16 @@ def compile_part(
             except Exception as error:  # A class may check its fields, as `PackedSequence` does.
                 reason = f"its arguments cannot be given ranges: {_reason(error)}"
                 raise StaysInPyTorch(reason) from error
-            cached = _changes(before, Contents(module, names))
+            cached = _caches(before, Contents(module, names))
         with _without_own_hooks(module):
             part = _first_that_compiles(module, kind, choices, ranges, options)
-    return part, Fingerprint(names, cached, expected)
+    return part, Fingerprint(names, cached, expected, _changes(between_runs, before))
+
+
+def _caches(before: Contents, after: Contents) -> list[str]:
+    """What calls at other sizes have set. A remembered shape may be back at its first value."""
+    assigned = [path for path, old in before.tuples.items() if after.tuples.get(path) is not old]
+    return [*assigned, *_changes(before, after)]
 
 
 def _changes(before: Contents, after: Contents) -> list[str]:

@@ -14,16 +14,31 @@ from poros_py.graph.objects import is_object, parts_of
 from poros_py.optimizing.torch_private import hooks_of
 
 _MAX_DEPTH = 3
-"""Of the attributes, lists and dicts between a pipeline and its modules."""
+"""Of the attributes, lists and dicts between a module and the pipeline or module that holds it."""
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "forward", "poros"})
 
 
 def modules_of(model: Any) -> dict[str, nn.Module]:
     """Every module by its path, parents first. One that is held twice has its first path."""
     found: dict[str, nn.Module] = {}
     seen: set[nn.Module] = set()
-    for path, root in _roots(model, "", _MAX_DEPTH):
-        found.update(root.named_modules(seen, path))
+    roots = list(_roots(model, "", _MAX_DEPTH))
+    for at, root in roots:
+        for path, module in root.named_modules(seen, at):
+            found[path] = module
+            roots += [each for each in _unregistered(module, path) if _has_weights(each[1])]
     return found
+
+
+def _unregistered(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that it holds in a plain list, a predictor or the like."""
+    own = {key: value for key, value in vars(module).items() if key not in _OF_EVERY_MODULE}
+    return _roots(own, path, _MAX_DEPTH)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    held = (each for _, each in _unregistered(module, ""))
+    return any(list(each.parameters()) for each in (module, *held))
 
 
 def _roots(value: Any, path: str, depth: int) -> Iterator[tuple[str, nn.Module]]:

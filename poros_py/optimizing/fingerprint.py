@@ -56,6 +56,7 @@ class Contents:
     def __init__(self, module: nn.Module, names: Iterable[str]) -> None:
         self.leaves: dict[str, Any] = {}
         self.containers: list[Any] = []
+        self.tuples: dict[str, tuple[Any, ...]] = {}
         self.scripted: list[nn.Module] = []
         """Their attributes are in no container of Python's."""
         self._names, self._root = frozenset(names), module
@@ -67,7 +68,9 @@ class Contents:
         if not is_nested:
             self.leaves[path] = value if isinstance(value, torch.Tensor) else _described(value)
             return
-        if not isinstance(value, tuple) and self._seen.setdefault(id(value), path) != path:
+        if isinstance(value, tuple):
+            self.tuples[path] = value
+        elif self._seen.setdefault(id(value), path) != path:
             self.leaves[path] = f"the same as {self._seen[id(value)]}"
             return
         self.leaves[path] = type(value).__qualname__
@@ -183,14 +186,24 @@ class _Stamp:
 
 
 class Fingerprint:
-    """`expected` describes a module, but for the `ignored` paths, where its calls cache things."""
+    """`expected` describes a module, but for the `ignored` paths, where its calls cache things.
 
-    def __init__(self, names: list[str], ignored: list[str], expected: dict[str, str]) -> None:
+    Those that are `set_by_the_run`, as by its `eval()`, may differ between runs.
+    """
+
+    def __init__(
+        self,
+        names: list[str],
+        ignored: list[str],
+        expected: dict[str, str],
+        set_by_the_run: list[str],
+    ) -> None:
         self.names, self.ignored, self.expected = names, ignored, expected
+        self.set_by_the_run = set_by_the_run
         self._last: tuple[_Stamp, str | None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fingerprint, (self.names, self.ignored, self.expected)
+        return Fingerprint, (self.names, self.ignored, self.expected, self.set_by_the_run)
 
     def difference(self, module: nn.Module) -> str | None:
         """The first thing in the module that is not as it was, if any."""
@@ -200,6 +213,10 @@ class Fingerprint:
             found = first_difference(contents.described(), self.expected, self.ignored)
             last = self._last = _Stamp(contents), found
         return last[1]
+
+    def difference_between_runs(self, module: nn.Module) -> str | None:
+        found = Contents(module, self.names).described()
+        return first_difference(found, self.expected, [*self.ignored, *self.set_by_the_run])
 
     def needs_gradients(self) -> bool:
         """Whether a weight did, when `difference` was last called."""

@@ -136,7 +136,7 @@ def load_into(path: File, model: Any, options: Mapping[str, Any]) -> Any:
         modules, routers = modules_of(fast), {}
         for at, saved in document["modules"].items():
             routers[at] = Router(modules[at], Fingerprint(*saved["fingerprint"]), [])
-            difference = routers[at].fingerprint.difference(modules[at])
+            difference = routers[at].fingerprint.difference_between_runs(modules[at])
             _refuse_another(name, difference and f"in {at}, " * bool(at) + difference)
         for at, saved in document["modules"].items():
             for each in saved["parts"]:

@@ -1,6 +1,8 @@
 """Runs the user's code so that each run starts from the same state, and watches its calls."""
 
 import contextlib
+import functools
+import inspect
 import random
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -60,7 +62,8 @@ class Runner:
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
         ):
-            return values_of(self._run(self._model))
+            result = self._run(self._model)
+            return values_of(list(result) if inspect.isgenerator(result) else result)
 
 
 class Watch:
@@ -86,7 +89,7 @@ class Watch:
                 raise PorosError(
                     f"it is called in over {MAX_KINDS} ways, as with a float that varies"
                 )
-            kind = kinds[key] = kinds.get(key) or Kind(call, adds_a_token)
+            kind = kinds[key] = kinds.get(key) or Kind(module, call, adds_a_token)
         except (PorosError, RecursionError) as error:
             self.unreadable[path] = str(error)
             return True
@@ -104,6 +107,10 @@ class _Watcher(Interceptor):
     def __init__(self, module: nn.Module, path: str, watch: Watch) -> None:
         super().__init__(module)
         self._path, self._watch = path, watch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy that the run makes of the module is not watched."""
+        return functools.partial, (self.__wrapped__,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         watch = self._watch

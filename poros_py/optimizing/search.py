@@ -143,7 +143,8 @@ class Search:
             if not watch.kinds and not watch.unreadable:
                 raise PorosError(
                     "run called no module of the model that it was given; "
-                    "have it use its argument, as in lambda m: m(x)"
+                    "have it use its argument, as in lambda m: m(x), and if the model makes or "
+                    "copies its modules when it is first used, use it once before poros.optimize"
                 )
         for path, reason in watch.unreadable.items():
             self._leave(path, reason)
@@ -153,7 +154,12 @@ class Search:
                     with timed(self.seconds, "compile"):
                         self._compile(key, kind)
         left = (key if isinstance(key, str) else key[0] for key in self._passed - passed)
-        return any(list(self._modules[path].children()) for path in left)
+        return any(map(self._holds_modules, left))
+
+    def _holds_modules(self, path: str) -> bool:
+        prefix = f"{path}." if path else ""
+        holds_others = any(each != path and each.startswith(prefix) for each in self._modules)
+        return holds_others or bool(list(self._modules[path].children()))
 
     def _compile(self, key: Key, kind: Kind) -> None:
         path, module = key[0], self._modules[key[0]]

@@ -127,7 +127,7 @@ def test_a_step_can_be_timed_again_and_again(llama, device, monkeypatch):
     model, fast = llama
     inputs, calls = prompts(2, 5, device), []
     watching = model.register_forward_pre_hook(
-        lambda _, *call: calls.append(Kind(Call(*call), is_step=True)), with_kwargs=True
+        lambda m, *call: calls.append(Kind(m, Call(*call), is_step=True)), with_kwargs=True
     )
     with watching:
         model.generate(**inputs, max_new_tokens=2)

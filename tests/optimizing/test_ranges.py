@@ -20,7 +20,7 @@ class Function(nn.Module):
 def ranges(model, *calls, given=None):
     """The first choice, as text for each argument."""
     model = model if isinstance(model, nn.Module) else Function(model)
-    kind = Kind(Call(calls[0], {}), is_step=False)
+    kind = Kind(nn.Module(), Call(calls[0], {}), is_step=False)
     for args in calls:
         kind.add(Flat(Call(args, {})))
     return list(map(text, pytree.tree_leaves(inputs_to_try("", model, kind, given or {})[0].args)))
