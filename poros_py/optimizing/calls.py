@@ -13,6 +13,7 @@ from torch import nn
 from poros_py.graph.objects import closed, opened
 from poros_py.graph.signature import CONSTANT_TYPES
 from poros_py.graph.torch_private import pytree
+from poros_py.optimizing.torch_private import is_transformed
 
 Axis = tuple[int, int | None]
 """A leaf's position and one of its axes; or None, for the value of an int."""
@@ -33,6 +34,20 @@ class Call(NamedTuple):
 def autocast_now() -> Autocast:
     kinds = (each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each))
     return tuple([(each, torch.get_autocast_dtype(each)) for each in kinds])
+
+
+def why_not_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """What a call has besides dense values, which an engine would drop."""
+    if is_transformed():
+        return "it is called under torch.func or forward-mode differentiation"
+    for value in (*args, *kwargs.values()):
+        for x in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(x, torch.Tensor) and not isinstance(x, nn.Parameter):
+                if x.is_nested or x.layout != torch.strided:
+                    return "an input is sparse or nested"
+                if type(x) is not torch.Tensor:
+                    return f"an input is a {type(x).__name__}, whose ops may differ from a Tensor's"
+    return None
 
 
 class Flat:

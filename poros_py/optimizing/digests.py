@@ -14,6 +14,8 @@ _KNOWN = WeakIdKeyDictionary()
 
 def digest(tensor: torch.Tensor) -> str:
     """Its type and a hash of its values, whatever its device and strides."""
+    if tensor.is_meta:
+        return "on the meta device"
     stamp, known = _KNOWN.get(tensor, (None, ""))
     if stamp != stamp_of(tensor):
         values = tensor.detach()

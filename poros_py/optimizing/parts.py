@@ -15,7 +15,7 @@ from poros_py.compiled import CompiledModel
 from poros_py.errors import PorosError
 from poros_py.graph.objects import opened
 from poros_py.graph.torch_private import pytree
-from poros_py.optimizing.calls import Autocast, autocast_now
+from poros_py.optimizing.calls import Autocast, autocast_now, why_not_plain
 from poros_py.optimizing.decoding import Decoder
 from poros_py.optimizing.fingerprint import Fingerprint, StandIn
 from poros_py.optimizing.parking import bring_back
@@ -136,6 +136,8 @@ class Router(Interceptor):
 
     def obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Why no engine may run now, if there is a reason."""
+        if reason := why_not_plain(args, kwargs):
+            return reason
         if difference := self.fingerprint.difference(self.module):
             return f"the module has changed: {difference}"
         if global_hooks():

@@ -15,7 +15,7 @@ from torch import nn
 from poros_py.capture.state import preserved
 from poros_py.errors import PorosError
 from poros_py.graph.torch_private import true_float32
-from poros_py.optimizing.calls import Call, Flat, Kind
+from poros_py.optimizing.calls import Call, Flat, Kind, why_not_plain
 from poros_py.optimizing.decoding import cached_tokens, is_step
 from poros_py.optimizing.parts import Interceptor, installed
 from poros_py.optimizing.results import Values, values_of
@@ -81,6 +81,8 @@ class Watch:
         if path in self.passed:
             return False
         try:
+            if reason := why_not_plain(*call):
+                raise PorosError(reason)
             flat, adds_a_token = Flat(call), is_step(module, call)
             if (path, key := (flat.key, adds_a_token)) in self.passed:
                 return False

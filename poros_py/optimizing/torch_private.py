@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -61,6 +62,11 @@ def hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
 def global_hooks() -> bool:
     """Whether a forward hook is registered for all modules."""
     return bool(_modules._global_forward_hooks or _modules._global_forward_pre_hooks)
+
+
+def is_transformed() -> bool:
+    """Whether this is inside `torch.func`'s `vmap`, `jvp` or the like, or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def write_counts(tensors: list[torch.Tensor]) -> list[int]:

@@ -2,12 +2,14 @@
 
 import copy
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import poros_py as poros
@@ -50,6 +52,42 @@ def test_gradients_come_from_pytorch(pair):
     for each in (model, fast.requires_grad_()):
         each(x.detach())[..., 0].sum().backward()
     assert_close(fast.body[0].weight.grad, model.body[0].weight.grad, **CLOSE)
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result * 2 if func is nn.functional.linear else result
+
+
+def tangent(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit.script|nested tensors)")
+@torch.no_grad()
+def test_what_an_engine_would_drop_comes_from_pytorch():
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    fast = poros.optimize(model, lambda m: m(x))
+    uses = [
+        tangent,
+        lambda m, x: torch.func.jacfwd(m)(x),
+        lambda m, x: torch.vmap(m)(torch.stack([x, -x])),
+        lambda m, x: m(x.as_subclass(Doubling)).as_subclass(torch.Tensor),
+        lambda m, x: m(x.to_sparse()),
+        lambda m, x: m(torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)).values(),
+        lambda m, x: m(torch.nested.nested_tensor([x, x[:1]])).unbind(),
+    ]
+    for use in uses:
+        assert_close(use(fast, x), use(model, x))
+    assert_close(fast(x), model(x), **CLOSE)
+    assert (fast.poros.report.engine_calls, fast.poros.report.pytorch_calls) == (1, len(uses))
+    for use in uses[:4]:
+        [left] = poros.optimize(model, partial(use, x=x)).poros.report.in_pytorch
+        assert "forward-mode" in left.reason or "is a Doubling" in left.reason
+    assert fast.to("meta")(x.to("meta")).shape == (2, 3)
 
 
 @pytest.mark.parametrize(
