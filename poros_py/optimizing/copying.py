@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -22,31 +22,42 @@ def modules_of(model: Any) -> dict[str, nn.Module]:
     """Every module by its path, parents first. One that is held twice has its first path."""
     found: dict[str, nn.Module] = {}
     seen: set[nn.Module] = set()
-    roots = list(_roots(model, "", _MAX_DEPTH))
+    hooks: set[int] = set()  # A copy shares them, so what they hold is the original's.
+    roots = list(_roots(model, "", hooks))
     for at, root in roots:
-        for path, module in root.named_modules(seen, at):
-            found[path] = module
-            roots += [each for each in _unregistered(module, path) if _has_weights(each[1])]
+        found |= (new := dict(root.named_modules(seen, at)))
+        hooks.update(id(hook) for module in new.values() for hook in _hooks(module))
+        held = (each for path, module in new.items() for each in _unregistered(module, path, hooks))
+        roots += [(path, module) for path, module in held if _has_weights(module)]
     return found
 
 
-def _unregistered(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+def _hooks(module: nn.Module) -> list[Any]:
+    return [hook for table in hooks_of(module) for hook in table.values()]
+
+
+def _unregistered(
+    module: nn.Module, path: str, skipped: Container[int]
+) -> Iterator[tuple[str, nn.Module]]:
     """The modules that it holds in a plain list, a predictor or the like."""
     own = {key: value for key, value in vars(module).items() if key not in _OF_EVERY_MODULE}
-    return _roots(own, path, _MAX_DEPTH)
+    return _roots(own, path, skipped)
 
 
 def _has_weights(module: nn.Module) -> bool:
-    held = (each for _, each in _unregistered(module, ""))
+    held = (each for _, each in _unregistered(module, "", ()))
     return any(list(each.parameters()) for each in (module, *held))
 
 
-def _roots(value: Any, path: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
+def _roots(
+    value: Any, path: str, skipped: Container[int], depth: int = _MAX_DEPTH
+) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(value, nn.Module):
         yield path, value
     elif depth:
         for key, part in (parts_of(value) or {}).items():
-            yield from _roots(part, f"{path}.{key}" if path else str(key), depth - 1)
+            if id(part) not in skipped:
+                yield from _roots(part, f"{path}.{key}" if path else str(key), skipped, depth - 1)
 
 
 def copy_of(model: Any) -> Any:
@@ -85,7 +96,7 @@ def _shared(model: Any, modules: list[nn.Module]) -> dict[int, Any]:
     memo: dict[int, Any] = {}
     own = set(map(id, (model, *modules)))
     for module in modules:
-        for hook in (each for table in hooks_of(module) for each in table.values()):
+        for hook in _hooks(module):
             if id(getattr(hook, "__self__", hook)) not in own:
                 memo[id(hook)] = hook
     pending, seen = [model, *modules], {}
