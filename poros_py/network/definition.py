@@ -15,6 +15,7 @@ from poros_py.graph.symbols import Range, Ranges, Sizes, size_symbol
 from poros_py.graph.types import TensorType, dtype_name
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
 from poros_py.network.interface import Layers
+from poros_py.network.records import HEAVY_LAYERS
 from poros_py.network.size import Size, SizeLike
 from poros_py.network.size_layers import SizeLayers
 from poros_py.network.tensor import Operand, Tensor
@@ -59,6 +60,8 @@ class Definition:
         self.has_loop = False
         self.split_operands: dict[tuple[str | int, ...], Tensor] = {}
         """What the last float32 matmul of each operand read."""
+        self.unrolled_in_a_row: dict[str, int] = {}
+        """By a tensor's name, the short reductions that lead to it since a heavy layer."""
         self.inputs: list[Tensor] = []
         self.weights: dict[int, torch.Tensor] = {}
         """Each constant by its layer's index. TensorRT holds only pointers to them."""
@@ -181,6 +184,10 @@ class Definition:
             setattr(layer, name, value)
         if errors := LOGGER.take_errors():  # A setter that fails only logs it.
             raise Unsupported(f"TensorRT refuses the {kind} layer: {errors}")
+        if (counts := self.unrolled_in_a_row) and layer.type.name not in (*HEAVY_LAYERS, "SHAPE"):
+            operands = filter(None, map(layer.get_input, range(layer.num_inputs)))
+            if count := max((counts.get(x.name, 0) for x in operands), default=0):
+                counts[layer.get_output(0).name] = count
         return layer
 
     def wrap(

@@ -1,18 +1,17 @@
 """The layers that converters build from, with PyTorch's promotion and broadcasting done once."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from poros_py.errors import Unsupported
-from poros_py.graph.symbols import corner, evaluate
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.network.binding import Elementwise, Reduction, trt
 from poros_py.network.definition import Definition, trt_dtype
 from poros_py.network.float32 import Summed, exact_matmul
 from poros_py.network.quantized import dequantized, is_quantized_weight
+from poros_py.network.short_reductions import counted, needs_padding, padded
 from poros_py.network.size import Size, SizeLike, broadcast
 from poros_py.network.tensor import Axes, Operand, Tensor, result_dtype
 
@@ -46,10 +45,6 @@ _ON_HOST: dict[str, Callable[..., torch.Tensor]] = {
     "SELECT": torch.where,
 }
 _MAX_BROADCAST_ON_HOST = 2**14
-MAX_UNROLLED, _PADDED_LENGTH = 6, 8
-"""TensorRT unrolls a reduction of so few elements, which leads to UNROLLED_REDUCTION_MISREADS and,
-in a chain such as Sinkhorn's iteration, to BUILDER_IS_EXPONENTIAL. So it is padded."""
-_MAX_UNROLLED_RIGHTLY = 4
 
 
 class Network(Definition):
@@ -149,33 +144,19 @@ class Network(Definition):
         if x.value is not None and operation == Reduction.PROD and len(axes) == 1:
             return self.constant(x.value.prod(axes[0], keepdim, dtype=x.dtype))
         count = Size.product(x.shape[axis] for axis in axes)
-        if self._is_unrolled(count):
+        if needs_padding(x, count):
             if operation == Reduction.AVG:
                 return self.reduce(Reduction.SUM, x, axes, keepdim) / count
-            x = self._lengthened(x, axes[0], {Reduction.SUM: 0, Reduction.PROD: 1}.get(operation))
-        return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
+            x = padded(x, axes[0], operation)
+        result = self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
+        return counted(result, count)
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
         axis, length = x.axis(dim), x.shape[dim]
-        if self._is_unrolled(length) and length.max > 1:
-            x = self._lengthened(x, axis, -math.inf)
-        return self.add("softmax", x, shape=x.shape, axes=axes_mask([axis])).slice(axis, 0, length)
-
-    def _is_unrolled(self, count: Size) -> bool:
-        """Whether a reduction of so many is always unrolled, or wrongly so at a pinned shape."""
-        if count.max <= MAX_UNROLLED:
-            return True
-        return not isinstance(count.expr, int) and any(
-            _MAX_UNROLLED_RIGHTLY < evaluate(count.expr, sizes) <= MAX_UNROLLED
-            for sizes in (corner(self.ranges, "opt"), *self.pinned)
-            if count.expr.free_symbols <= sizes.keys()
-        )
-
-    def _lengthened(self, x: Tensor, axis: int, fill: float | None) -> Tensor:
-        """The tensor, padded on the axis with `fill`, or else with its last element."""
-        size = x.shape[axis]
-        after: list[SizeLike] = [size.at_least(_PADDED_LENGTH) - size, *[0] * (x.ndim - axis - 1)]
-        return self.pad(x, [0] * len(after), after, trt.SampleMode.CLAMP, fill)
+        if length.max > 1 and needs_padding(x, length):
+            x = padded(x, axis, Reduction.MAX)
+        result = self.add("softmax", x, shape=x.shape, axes=axes_mask([axis]))
+        return counted(result, length).slice(axis, 0, length)
 
     def top_k(
         self, x: Tensor, k: SizeLike, dim: int, largest: bool = True

@@ -27,8 +27,8 @@ X = torch.randn(4, 4)
 STALLS = """
 import signal, torch, poros_py as poros
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
-from poros_py.network import network
-network.MAX_UNROLLED = 0
+from poros_py.network import short_reductions
+short_reductions.MAX_UNROLLED = 0
 def model(x):
     for axis in (1, 0) * 6:
         x = x - x.logsumexp(axis, keepdim=True)
@@ -68,7 +68,7 @@ def until(condition, seconds):
 @pytest.fixture(autouse=True)
 def unpadded_reductions(monkeypatch):
     """Without their padding, short reductions are the surest way to stall the builder."""
-    monkeypatch.setattr("poros_py.network.network.MAX_UNROLLED", 0)
+    monkeypatch.setattr("poros_py.network.short_reductions.MAX_UNROLLED", 0)
 
 
 @pytest.fixture

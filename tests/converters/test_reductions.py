@@ -96,6 +96,23 @@ def test_an_axis_of_one_after_a_roll():
     check(reductions, (torch.randint(3, (12,)).float(),))
 
 
+@pytest.mark.parametrize("length", [2, 5, 6, 7])
+def test_a_short_axis_after_a_roll(length):
+    def reductions(rows, x):
+        steps = x - x.roll(1, 0)
+        return (rows != rows.roll(1, 0)).any(1), steps.amin(1), steps.sum(1), steps.softmax(1)
+
+    rows = torch.tensor([1, 1, 2, 2, 3, 1, 1, 2, 2])[:, None].repeat(1, length)
+    check(reductions, (rows, torch.randn(9, length)))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float16])
+def test_padding_never_wins_a_short_reduction(dtype):
+    limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+    x = torch.tensor([[limits.min], [limits.max], [-3], [3]], dtype=dtype).repeat(1, 5)
+    check(lambda x: (x.amax(1), x.amin(1)), (x,))
+
+
 @pytest.mark.parametrize(
     "step",
     [

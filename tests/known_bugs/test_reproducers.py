@@ -235,7 +235,7 @@ def test_the_maximum_of_a_short_softmax(monkeypatch):
     def model(x):
         return x.softmax(0).amax(0)
 
-    monkeypatch.setattr(typed_layers, "MAX_UNROLLED", 0)
+    monkeypatch.setattr("poros_py.network.short_reductions.MAX_UNROLLED", 0)
     x = torch.randn(6, 4)
     assert_matches(poros.compile(model, (x,), verify=False)(x), model(x))
 
@@ -338,7 +338,7 @@ def test_a_chain_of_normalisations(monkeypatch):
             x = x - x.logsumexp(axis, keepdim=True)
         return x
 
-    monkeypatch.setattr("poros_py.network.network.MAX_UNROLLED", 0)
+    monkeypatch.setattr("poros_py.network.short_reductions.MAX_UNROLLED", 0)
     monkeypatch.setenv("POROS_BUILD_SECONDS", "4")
     assert not poros.compile(model, (torch.randn(4, 4),)).report.cuts
 

@@ -1,0 +1,61 @@
+"""Padding for the reductions of a few elements, which TensorRT would unroll.
+
+Unrolling is fast. But it is wrong for 5 or 6 elements (UNROLLED_REDUCTION_MISREADS), and a chain
+such as Sinkhorn's iteration stalls the builder (BUILDER_IS_EXPONENTIAL).
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from poros_py.graph.symbols import corner, evaluate
+from poros_py.network.binding import Reduction
+from poros_py.network.size import Size, SizeLike
+
+if TYPE_CHECKING:
+    from poros_py.network.tensor import Tensor
+
+MAX_UNROLLED = 6
+_MAX_UNROLLED_RIGHTLY = 4
+_MAX_UNROLLED_IN_A_ROW = 3
+_PADDED_LENGTH = 8
+
+
+def needs_padding(x: Tensor, count: Size) -> bool:
+    """Whether a reduction of `count` elements of the tensor must not be unrolled."""
+    net = x.net
+    if count.max <= MAX_UNROLLED:
+        in_a_row = net.unrolled_in_a_row.get(x.raw.name, 0)
+        return count.max > _MAX_UNROLLED_RIGHTLY or in_a_row >= _MAX_UNROLLED_IN_A_ROW
+    # A pinned or warm shape gets the kernels of a static engine.
+    return not isinstance(count.expr, int) and any(
+        _MAX_UNROLLED_RIGHTLY < evaluate(count.expr, sizes) <= MAX_UNROLLED
+        for sizes in (corner(net.ranges, "opt"), *net.pinned)
+        if count.expr.free_symbols <= sizes.keys()
+    )
+
+
+def counted(result: Tensor, count: Size) -> Tensor:
+    """The result of a reduction of `count` elements, noted if it lengthens an unrolled chain."""
+    if count.max <= MAX_UNROLLED:
+        in_a_row, name = result.net.unrolled_in_a_row, result.raw.name
+        in_a_row[name] = in_a_row.get(name, 0) + 1
+    return result
+
+
+def padded(x: Tensor, axis: int, operation: Any) -> Tensor:
+    """The tensor, lengthened on the axis by a value that leaves the reduction's result as it is."""
+    size, fill = x.shape[axis], _identity(operation, x.dtype)
+    after: list[SizeLike] = [size.at_least(_PADDED_LENGTH) - size, *[0] * (x.ndim - axis - 1)]
+    return x.net.pad(x, [0] * len(after), after, fill=fill)
+
+
+def _identity(operation: Any, dtype: torch.dtype) -> float:
+    if operation in (Reduction.SUM, Reduction.PROD):
+        return int(operation == Reduction.PROD)
+    if dtype.is_floating_point:
+        return -math.inf if operation == Reduction.MAX else math.inf
+    return torch.iinfo(dtype).min if operation == Reduction.MAX else torch.iinfo(dtype).max
