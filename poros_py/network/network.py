@@ -144,19 +144,19 @@ class Network(Definition):
         if x.value is not None and operation == Reduction.PROD and len(axes) == 1:
             return self.constant(x.value.prod(axes[0], keepdim, dtype=x.dtype))
         count = Size.product(x.shape[axis] for axis in axes)
-        if needs_padding(x, count):
+        if needs_padding(self, x, count):
             if operation == Reduction.AVG:
                 return self.reduce(Reduction.SUM, x, axes, keepdim) / count
             x = padded(x, axes[0], operation)
         result = self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
-        return counted(result, count)
+        return counted(self, result, count)
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
         axis, length = x.axis(dim), x.shape[dim]
-        if length.max > 1 and needs_padding(x, length):
+        if length.max > 1 and needs_padding(self, x, length):
             x = padded(x, axis, Reduction.MAX)
         result = self.add("softmax", x, shape=x.shape, axes=axes_mask([axis]))
-        return counted(result, length).slice(axis, 0, length)
+        return counted(self, result, length).slice(axis, 0, length)
 
     def top_k(
         self, x: Tensor, k: SizeLike, dim: int, largest: bool = True

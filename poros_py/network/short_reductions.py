@@ -16,6 +16,7 @@ from poros_py.network.binding import Reduction
 from poros_py.network.size import Size, SizeLike
 
 if TYPE_CHECKING:
+    from poros_py.network.definition import Definition
     from poros_py.network.tensor import Tensor
 
 MAX_UNROLLED = 6
@@ -24,9 +25,8 @@ _MAX_UNROLLED_IN_A_ROW = 3
 _PADDED_LENGTH = 8
 
 
-def needs_padding(x: Tensor, count: Size) -> bool:
+def needs_padding(net: Definition, x: Tensor, count: Size) -> bool:
     """Whether a reduction of `count` elements of the tensor must not be unrolled."""
-    net = x.net
     if count.max <= MAX_UNROLLED:
         in_a_row = net.unrolled_in_a_row.get(x.raw.name, 0)
         return count.max > _MAX_UNROLLED_RIGHTLY or in_a_row >= _MAX_UNROLLED_IN_A_ROW
@@ -38,10 +38,10 @@ def needs_padding(x: Tensor, count: Size) -> bool:
     )
 
 
-def counted(result: Tensor, count: Size) -> Tensor:
+def counted(net: Definition, result: Tensor, count: Size) -> Tensor:
     """The result of a reduction of `count` elements, noted if it lengthens an unrolled chain."""
     if count.max <= MAX_UNROLLED:
-        in_a_row, name = result.net.unrolled_in_a_row, result.raw.name
+        in_a_row, name = net.unrolled_in_a_row, result.raw.name
         in_a_row[name] = in_a_row.get(name, 0) + 1
     return result
 
