@@ -48,7 +48,7 @@ def attention(
         bias = net.where(columns > rows.unsqueeze(1), -math.inf, 0.0 if bias is None else bias)
     if bias is not None and mask is not None:
         bias = bias.with_rank(2)
-        peak = _peak_of_each_row(bias)
+        peak = _peak_of_each_row(net, bias)
         if mask.dtype != torch.bool and _fuses(query, value):
             # The softmax is the same, and the sum in float16 no longer swallows the scores.
             bias, scale = bias - peak, _zero_where_absorbed(scale, peak)
@@ -154,10 +154,11 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
     return repeated.flatten(-4, -3)
 
 
-def _peak_of_each_row(bias: Tensor) -> Tensor:
+def _peak_of_each_row(net: Network, bias: Tensor) -> Tensor:
     if bias.value is None:
-        return bias.amax(-1, True)
-    return bias.net.constant(bias.value.amax(-1, True))
+        # TensorRT adds the mask in the softmax's kernel, so a gather would only cost a launch.
+        return net.reductions.exempt(bias.amax(-1, True))
+    return net.constant(bias.value.amax(-1, True))
 
 
 def _zero_where_absorbed(scale: Tensor, peak: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from poros_py.errors import PorosError, Unsupported
 from poros_py.graph.symbols import Range, Ranges, Sizes, size_symbol
 from poros_py.graph.types import TensorType, dtype_name
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
+from poros_py.network.fused_reductions import FusedReductions
 from poros_py.network.interface import Layers
-from poros_py.network.records import HEAVY_LAYERS
 from poros_py.network.size import Size, SizeLike
 from poros_py.network.size_layers import SizeLayers
 from poros_py.network.tensor import Operand, Tensor
@@ -60,8 +60,6 @@ class Definition:
         self.has_loop = False
         self.split_operands: dict[tuple[str | int, ...], Tensor] = {}
         """What the last float32 matmul of each operand read."""
-        self.unrolled_in_a_row: dict[str, int] = {}
-        """By a tensor's name, the short reductions that lead to it since a heavy layer."""
         self.inputs: list[Tensor] = []
         self.weights: dict[int, torch.Tensor] = {}
         """Each constant by its layer's index. TensorRT holds only pointers to them."""
@@ -72,6 +70,7 @@ class Definition:
         """The dtype and shape of each result of the op being converted; None if it is unused."""
         self.node_name = "network"
         self._checked = checked
+        self.reductions = FusedReductions()
         self._names: dict[sympy.Expr, str] = {}
         self._self = cast(Layers[Tensor], self)  # `Network` adds the methods that it lacks.
         self.sizes = SizeLayers(self._self)
@@ -177,17 +176,15 @@ class Definition:
     ) -> Any:
         """Adds a layer as `add` does, and returns the layer: for one with several results."""
         further = {slot: tensor.raw for slot, tensor in (inputs or {}).items()}
-        layer = self._named(getattr(self.raw, f"add_{kind}")(*map(_unwrapped, args)), kind)
+        operands = map(_unwrapped, self.reductions.guarded(kind, args))
+        layer = self._named(getattr(self.raw, f"add_{kind}")(*operands), kind)
         for slot, raw in further.items():
             layer.set_input(slot, raw)
         for name, value in attributes.items():
             setattr(layer, name, value)
         if errors := LOGGER.take_errors():  # A setter that fails only logs it.
             raise Unsupported(f"TensorRT refuses the {kind} layer: {errors}")
-        if (counts := self.unrolled_in_a_row) and layer.type.name not in (*HEAVY_LAYERS, "SHAPE"):
-            operands = filter(None, map(layer.get_input, range(layer.num_inputs)))
-            if count := max((counts.get(x.name, 0) for x in operands), default=0):
-                counts[layer.get_output(0).name] = count
+        self.reductions.note(layer, args)
         return layer
 
     def wrap(

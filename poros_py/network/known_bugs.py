@@ -43,8 +43,10 @@ AVERAGE_MISCOUNTS_PADDING = Bug("Average pools that differ only in counting padd
 MAXIMUM_LOSES_NAN = Bug("MAX and MIN keep the first operand's NaN alone, or in fp16 the second's")
 POOLING_SKIPS_NAN = Bug("Max pooling skips NaN")
 REDUCTION_SKIPS_NAN = Bug("A MAX or MIN reduction skips NaN")
-REDUCTION_OF_ONE_MISREADS = Bug("A reduction over an axis of size 1 misreads a rolled operand")
-UNROLLED_REDUCTION_MISREADS = Bug("A reduction of 5 or 6 elements is wrong after their softmax")
+REDUCTION_MIXES_UP_VIEWS = Bug("A reduction takes a tensor for its view, as in `x - x.roll(1)`")
+BROADCAST_OUTGROWS_ROW = Bug("A softmax or layer norm is wrong where it is broadcast a few times")
+STEP_MOVES_ABOVE_SUM = Bug("A slice's step on the axis that a sum keeps is applied to its operand")
+UNROLLED_REDUCTION_MISREADS = Bug("A reduction is wrong after a softmax of up to 6 elements")
 CLIP_LOSES_NAN = Bug("CLIP turns NaN into its lower bound")
 
 # Failures to build, load or run

@@ -11,7 +11,7 @@ from poros_py.network.binding import Elementwise, Reduction, trt
 from poros_py.network.definition import Definition, trt_dtype
 from poros_py.network.float32 import Summed, exact_matmul
 from poros_py.network.quantized import dequantized, is_quantized_weight
-from poros_py.network.short_reductions import counted, needs_padding, padded
+from poros_py.network.short_reductions import needs_padding, padded
 from poros_py.network.size import Size, SizeLike, broadcast
 from poros_py.network.tensor import Axes, Operand, Tensor, result_dtype
 
@@ -140,23 +140,21 @@ class Network(Definition):
         kept = [(1 if axis in axes else size) for axis, size in enumerate(x.shape)]
         shape = [size for axis, size in enumerate(kept) if keepdim or axis not in axes]
         if all(x.shape[axis].is_always(1) for axis in axes):
-            return x.reshape(shape)  # Which avoids REDUCTION_OF_ONE_MISREADS.
+            return x.reshape(shape)
         if x.value is not None and operation == Reduction.PROD and len(axes) == 1:
             return self.constant(x.value.prod(axes[0], keepdim, dtype=x.dtype))
         count = Size.product(x.shape[axis] for axis in axes)
-        if needs_padding(self, x, count):
+        if needs_padding(self, count):
             if operation == Reduction.AVG:
                 return self.reduce(Reduction.SUM, x, axes, keepdim) / count
             x = padded(x, axes[0], operation)
-        result = self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
-        return counted(self, result, count)
+        return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
         axis, length = x.axis(dim), x.shape[dim]
-        if length.max > 1 and needs_padding(self, x, length):
+        if length.max > 1 and needs_padding(self, length):
             x = padded(x, axis, Reduction.MAX)
-        result = self.add("softmax", x, shape=x.shape, axes=axes_mask([axis]))
-        return counted(self, result, length).slice(axis, 0, length)
+        return self.add("softmax", x, shape=x.shape, axes=axes_mask([axis])).slice(axis, 0, length)
 
     def top_k(
         self, x: Tensor, k: SizeLike, dim: int, largest: bool = True
@@ -193,6 +191,8 @@ class Network(Definition):
         fill: Operand | None = None,
     ) -> Tensor:
         """TensorRT's slice: element i is `x[start + i * step]`; `mode` says what lies outside."""
+        # A step means nothing on an axis of 1, but TensorRT may apply it (STEP_MOVES_ABOVE_SUM).
+        steps = [1 if Size.of(n).is_always(1) else s for n, s in zip(shape, steps, strict=True)]
         parts = [list(map(Size.of, part)) for part in (starts, shape, steps)]
         whole = zip(*parts, x.shape, strict=True)
         if all(a.expr == 0 and n.is_always(size) and s.expr == 1 for a, n, s, size in whole):

@@ -1,7 +1,7 @@
 """Padding for the reductions of a few elements, which TensorRT would unroll.
 
-Unrolling is fast. But it is wrong for 5 or 6 elements (UNROLLED_REDUCTION_MISREADS), and a chain
-such as Sinkhorn's iteration stalls the builder (BUILDER_IS_EXPONENTIAL).
+It unrolls them into slices, which a later reduction misreads (UNROLLED_REDUCTION_MISREADS). And a
+chain such as Sinkhorn's iteration stalls the builder (BUILDER_IS_EXPONENTIAL).
 """
 
 from __future__ import annotations
@@ -20,30 +20,19 @@ if TYPE_CHECKING:
     from poros_py.network.tensor import Tensor
 
 MAX_UNROLLED = 6
-_MAX_UNROLLED_RIGHTLY = 4
-_MAX_UNROLLED_IN_A_ROW = 3
 _PADDED_LENGTH = 8
 
 
-def needs_padding(net: Definition, x: Tensor, count: Size) -> bool:
-    """Whether a reduction of `count` elements of the tensor must not be unrolled."""
+def needs_padding(net: Definition, count: Size) -> bool:
+    """Whether a reduction of `count` elements must not be unrolled."""
     if count.max <= MAX_UNROLLED:
-        in_a_row = net.unrolled_in_a_row.get(x.raw.name, 0)
-        return count.max > _MAX_UNROLLED_RIGHTLY or in_a_row >= _MAX_UNROLLED_IN_A_ROW
+        return True
     # A pinned or warm shape gets the kernels of a static engine.
     return not isinstance(count.expr, int) and any(
-        _MAX_UNROLLED_RIGHTLY < evaluate(count.expr, sizes) <= MAX_UNROLLED
+        1 < evaluate(count.expr, sizes) <= MAX_UNROLLED
         for sizes in (corner(net.ranges, "opt"), *net.pinned)
         if count.expr.free_symbols <= sizes.keys()
     )
-
-
-def counted(net: Definition, result: Tensor, count: Size) -> Tensor:
-    """The result of a reduction of `count` elements, noted if it lengthens an unrolled chain."""
-    if count.max <= MAX_UNROLLED:
-        in_a_row, name = net.unrolled_in_a_row, result.raw.name
-        in_a_row[name] = in_a_row.get(name, 0) + 1
-    return result
 
 
 def padded(x: Tensor, axis: int, operation: Any) -> Tensor:

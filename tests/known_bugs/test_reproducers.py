@@ -219,15 +219,33 @@ def test_a_reduction_with_nan():
     assert run(lambda net, x: net.add("reduce", x, Reduction.MAX, 12, True), WITH_NAN).isnan().all()
 
 
-@reproduces("REDUCTION_OF_ONE_MISREADS")
-def test_a_reduction_over_one_element():
-    def make(net, x):
-        column = x.unsqueeze(1)
-        rolled = net.concat([column.slice(0, 11, 1), column.slice(0, 0, 11)], 0)
-        return net.add("reduce", column - rolled, Reduction.MAX, 2, False)
+@reproduces("REDUCTION_MIXES_UP_VIEWS")
+def test_the_sum_of_a_tensor_less_its_roll(monkeypatch):
+    def model(x):
+        return (x - x.roll(1, 0)).sum(1)
 
-    x = torch.randn(12)
-    assert_matches(run(make, x), x - x.roll(1))
+    monkeypatch.setattr("poros_py.network.fused_reductions._gathered", lambda x: x)
+    x = torch.randn(9, 7)
+    assert_matches(poros.compile(model, (x,), verify=False)(x), model(x))
+
+
+@reproduces("BROADCAST_OUTGROWS_ROW")
+def test_a_softmax_that_is_broadcast(monkeypatch):
+    def model(x, row):
+        return x * row.softmax(-1)
+
+    monkeypatch.setattr("poros_py.network.fused_reductions._gathered", lambda x: x)
+    inputs = torch.randn(3, 8, 33), torch.randn(3, 1, 33)
+    assert_matches(poros.compile(model, inputs, verify=False)(*inputs), model(*inputs))
+
+
+@reproduces("STEP_MOVES_ABOVE_SUM")
+def test_a_step_on_the_axis_that_a_sum_keeps():
+    def make(net, x):
+        return net.add("slice", x.slice(0, 40, 33).sum(0, True), [0], [1], [-1])
+
+    x = torch.randn(80)  # With room before the part that is summed, for the wrong reads.
+    assert_matches(run(make, x), x[40:73].sum(0, True))
 
 
 @reproduces("UNROLLED_REDUCTION_MISREADS")
