@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import runpy
 import shlex
@@ -113,12 +114,12 @@ def test_the_pages_have_examples_in_the_form_that_these_tests_find():
     }
 
 
-def test_suites(pytester):
+def test_suites(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # It may not be installed.
     suites = {path.stem: "\n".join(filter(is_a_suite, blocks("python", path))) for path in PAGES}
     pytester.makepyfile(**{f"test_{name}": code for name, code in suites.items() if code})
-    pytester.runpytest_subprocess().assert_outcomes(
-        passed="".join(suites.values()).count("def test_") + 1
-    )  # One has two cases.
+    count = "".join(suites.values()).count("def test_") + 1  # One has two cases.
+    pytester.runpytest_subprocess().assert_outcomes(passed=count)
 
 
 def test_the_speed_page_shows_the_benchmarks_results():
