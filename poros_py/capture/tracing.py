@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, Node
 
-from poros_py.capture import eager_paths, size_arithmetic
+from poros_py.capture import eager_paths, python_builtins, size_arithmetic
 from poros_py.capture.carrying import Carrier
 from poros_py.capture.constant_inputs import ConstantInputs
 from poros_py.capture.conversions import converts, symbolic_conversions
@@ -353,7 +353,8 @@ class _Root(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> Any:
         stand_ins = {key: getattr(self, name) for key, name in self.names.items()}
         try:
-            return self.call(self.model, tensors, stand_ins)
+            with python_builtins.as_in_python():
+                return self.call(self.model, tensors, stand_ins)
         except RuntimeError as error:
             raise _Failure from error
 
