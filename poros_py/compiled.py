@@ -17,6 +17,7 @@ from poros_py.capture.captured_model import CapturedModel
 from poros_py.capture.new_weights import with_weights
 from poros_py.compiler import Compilation
 from poros_py.errors import PorosError
+from poros_py.graph.torch_private import is_traced
 from poros_py.network.registry import load_entry_points
 from poros_py.options import executor_device
 from poros_py.reporting import report_of
@@ -58,6 +59,14 @@ class CompiledModel(torch.nn.Module):
         return {key: data for engine in self._engines for key, data in engine.artifacts().items()}
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._dispatcher.__call__)(*args, **kwargs)
+        # A trace would hold the engines' output buffers, and nothing that fills them.
+        if is_traced() and self._engines:
+            raise PorosError(
+                f"{self.report.model} is compiled already, and a trace cannot hold its engines; "
+                "trace its source instead, or deploy it with save and poros.load"
+            )
         return self._dispatcher(*args, **kwargs)
 
     def reset_state(self) -> None:
@@ -97,6 +106,15 @@ class CompiledModel(torch.nn.Module):
         """
         self._take(self._rebuilt(with_weights(self._captured, weights)))
         trim_heap()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        # With strict=False, PyTorch would pass over them without a word.
+        if any(name.startswith(prefix) for name in state_dict):
+            log.warning(
+                "poros_py: load_state_dict does not change the compiled %s; use its load_weights",
+                self.report.model,
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def warm_up(self, calls: Iterable[Any]) -> None:
         """Makes the dynamic shapes of some typical calls fast. `save` keeps the result.

@@ -329,3 +329,9 @@ def native_module(module: torch.jit.ScriptModule) -> Any:
 
 def method_of(native: Any, name: str) -> Any:
     return native._get_method(name) if native._has_method(name) else None
+
+
+def is_traced() -> bool:
+    """Whether this thread is in `torch.jit.trace`, or computes on fake tensors as export does."""
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return fake_mode is not None or torch._C._get_tracing_state() is not None

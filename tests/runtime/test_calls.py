@@ -46,6 +46,42 @@ def test_gradients_and_inference_mode_are_no_obstacle(pair, poros_device):
         assert_matches(check(model, (x * 1,))(x), model(x))
 
 
+@pytest.mark.parametrize("trace", [torch.jit.trace, torch.export.export, poros.compile])
+def test_a_trace_of_engines_is_refused(pair, poros_device, trace):
+    compiled, model = pair
+    x = torch.randn(2, 4, 8, 8, device=poros_device)
+    with pytest.raises(poros.PorosError, match="compiled already"):
+        trace(nn.Sequential(compiled, nn.ReLU()), (x,))
+    assert_matches(compiled(x), model(x))
+
+
+def test_optimize_and_torch_compile_work_around_a_compiled_model(pair, poros_device):
+    compiled, model = pair
+    x, head = torch.randn(2, 4, 8, 8, device=poros_device), nn.Linear(6, 3).to(poros_device)
+    whole = nn.Sequential(compiled, head.requires_grad_(False)).eval()
+    seen = []
+
+    def noting(module, examples):
+        seen.extend(node.target for node in module.graph.nodes if node.op.startswith("call"))
+        return module
+
+    def outer(x):
+        return whole(x.neg())
+
+    assert_matches(poros.optimize(whole, lambda m: m(x))(-x), head(model(-x)))
+    assert_matches(torch.compile(outer, backend=noting)(x), head(model(-x)))
+    assert "neg" in seen and set(seen) <= {"neg", nn.functional.linear}
+
+
+def test_load_state_dict_warns_that_it_leaves_the_weights(pair, caplog):
+    compiled, model = pair
+    whole, source = (nn.Sequential(each, nn.PReLU()) for each in (compiled, model))
+    whole.load_state_dict(whole.state_dict())
+    assert "load_weights" not in caplog.text
+    whole.load_state_dict(source.state_dict(), strict=False)
+    assert "use its load_weights" in caplog.text
+
+
 def test_many_threads(pair, poros_device):
     compiled, model = pair
     inputs = [torch.randn(n % 4 + 1, 4, 6 + n % 7, 8, device=poros_device) for n in range(64)]
