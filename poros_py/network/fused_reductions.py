@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from poros_py.network.binding import trt
 from poros_py.network.reads import Reads
 from poros_py.network.records import HEAVY_LAYERS
 from poros_py.network.size import Size, broadcast
@@ -43,6 +44,8 @@ class FusedReductions:
 
     def note(self, layer: Any, args: Sequence[Any]) -> None:
         """Takes in a new layer, and the arguments that it was added with."""
+        if not isinstance(layer, trt.ILayer):  # Attention is none, and has a kernel of its own.
+            return
         kind = layer.type.name
         if not layer.num_outputs or kind in _NOT_FUSED:
             return
