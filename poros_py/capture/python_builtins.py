@@ -54,7 +54,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _may_be_nan(value: Any) -> bool:
-    return _is_tensor(value) and value.is_floating_point()
+    return _is_tensor(value) and value.dtype.is_floating_point
 
 
 def _pow(base: Any, exponent: Any, /) -> Any:
