@@ -145,8 +145,8 @@ class Network(Definition):
             return self.constant(x.value.prod(axes[0], keepdim, dtype=x.dtype))
         count = Size.product(x.shape[axis] for axis in axes)
         if needs_padding(self, count):
-            if operation == Reduction.AVG:
-                return self.reduce(Reduction.SUM, x, axes, keepdim) / count
+            if operation == Reduction.AVG:  # Widened, as the sum can overflow where the mean fits.
+                return (self.reduce(Reduction.SUM, x.widened(), axes, keepdim) / count).to(x.dtype)
             x = padded(x, axes[0], operation)
         return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
 

@@ -113,6 +113,16 @@ def test_padding_never_wins_a_short_reduction(dtype):
     check(lambda x: (x.amax(1), x.amin(1)), (x,))
 
 
+@pytest.mark.parametrize("length", [2, 6, 16])
+def test_a_converters_own_fp16_mean_does_not_overflow(length, scratch_registry):
+    @poros.converter(torch.ops.aten.mean.dim)
+    def mean(net, x, dims, *_, **__):
+        return x.mean(dims)
+
+    x = (torch.rand(3, length) * 2e4 + 4e4).half()
+    check(lambda x: x.mean(1), (x,), converters=[mean])
+
+
 @pytest.mark.parametrize(
     "step",
     [
