@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 
@@ -22,13 +23,15 @@ def without_tensorrts_noise() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if sys.platform == "linux" and sys.__stderr__ and _diverting.acquire(blocking=False):
             stack.callback(_diverting.release)
-            stack.enter_context(_diverted())
+            with contextlib.suppress(OSError):  # A model must load on a read-only file system.
+                stack.enter_context(_diverted())
         yield
 
 
 @contextlib.contextmanager
 def _diverted() -> Iterator[None]:
-    with open(os.memfd_create("stderr"), "r+b") as held, open(os.dup(2), "wb") as stderr:
+    # Not os.memfd_create, which conda's builds of Python lack.
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
         try:
             os.dup2(held.fileno(), 2)
             yield

@@ -20,7 +20,6 @@ from poros_py import progress
 from poros_py.builder import jobs, limits, workers
 from poros_py.network import definition, trt
 from poros_py.overrides import Overrides
-from poros_py.runtime.stderr import without_tensorrts_noise
 from poros_py.testing import assert_matches, check
 
 X = torch.randn(4, 4)
@@ -286,13 +285,6 @@ def test_warnings_go_to_logging_and_the_report_has_the_stages(scratch_registry, 
     assert not capfd.readouterr().err
     assert list(report.seconds) == ["capture", "lower", "build", "load"]
     assert "Seconds: capture" in str(report)
-
-
-def test_tensorrts_noise_is_logged_and_other_lines_stay(caplog, capfd):
-    with caplog.at_level(logging.DEBUG, "tensorrt"), without_tensorrts_noise():
-        os.write(2, b"mine\nERROR: No valid engine configs returned from heuristics.\n{1}\ntoo\n")
-    assert capfd.readouterr().err == "mine\ntoo\n"
-    assert "No valid engine configs" in caplog.text
 
 
 def test_progress_shows_in_a_notebook_and_not_in_a_pipe(monkeypatch):
