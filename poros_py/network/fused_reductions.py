@@ -5,6 +5,7 @@ Such a kernel also computes the pointwise ops around the reduction, and keeps th
 - Before the reduction, it takes one view of a tensor for another (REDUCTION_MIXES_UP_VIEWS).
 - After it, each thread has the values of its own elements alone. If the result is broadcast to
   more elements than were reduced, threads read values that they lack (BROADCAST_OUTGROWS_ROW).
+- A slice of its result is moved into it, where the step is applied twice (STEP_MOVES_ABOVE_SUM).
 
 Behind a gather it computes each value afresh. One that gathers every element changes nothing else.
 """
@@ -32,15 +33,30 @@ class FusedReductions:
         self._reads = Reads()
         self._reduced: dict[str, dict[Any, Size]] = {}
         """By a tensor's name, the volumes of the operands of the last reductions that it needs."""
+        self._replaced: dict[str, Tensor] = {}
+        """By a tensor's name, the gather of it that later layers read."""
 
     def guarded(self, kind: str, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments of `add_<kind>`, with a gather on each that would be misread."""
-        misread: list[Tensor] = []
+        args, misread = list(map(self._current, args)), []
         if kind.upper().startswith(_REDUCING):
-            misread = [x for x in _computed(args[:1]) if self._reads.clash_in(x.raw.name)]
-        elif kind.upper() in _BROADCASTING:
+            return [*map(self.reducible, args[:1]), *args[1:]]
+        if kind.upper() in _BROADCASTING:
             misread = [x for x in _computed(args) if self._outgrows(x, args)]
+        elif kind == "slice" and any(step != 1 for step in args[3]):
+            misread = [x for x in _computed(args[:1]) if self._is_reduced(x)]
         return [_gathered(x) if any(x is each for each in misread) else x for x in args]
+
+    def reducible(self, x: Tensor) -> Tensor:
+        """The operand of a reduction, behind a gather if it would be misread.
+
+        Later layers read that gather too. A value that is computed twice may be rounded in two
+        ways, and then no element would equal the maximum.
+        """
+        x = self._current(x)
+        if _computed([x]) and self._reads.clash_in(x.raw.name):
+            self._replaced[x.raw.name] = _gathered(x)
+        return self._current(x)
 
     def note(self, layer: Any, args: Sequence[Any]) -> None:
         """Takes in a new layer, and the arguments that it was added with."""
@@ -61,6 +77,13 @@ class FusedReductions:
         """The result of a reduction, which from here on is broadcast with no gather."""
         self._reduced.pop(x.raw.name, None)
         return x
+
+    def _current(self, x: Any) -> Any:
+        return self._replaced.get(x.raw.name, x) if self._replaced and _computed([x]) else x
+
+    def _is_reduced(self, x: Tensor) -> bool:
+        """Whether the tensor comes from a reduction, and has not been broadcast back."""
+        return any(each != x.numel().expr for each in self._reduced.get(x.raw.name, ()))
 
     def _outgrows(self, x: Tensor, args: Sequence[Any]) -> bool:
         """Whether a pointwise layer can broadcast an operand to more elements than were reduced."""

@@ -45,7 +45,7 @@ POOLING_SKIPS_NAN = Bug("Max pooling skips NaN")
 REDUCTION_SKIPS_NAN = Bug("A MAX or MIN reduction skips NaN")
 REDUCTION_MIXES_UP_VIEWS = Bug("A reduction takes a tensor for its view, as in `x - x.roll(1)`")
 BROADCAST_OUTGROWS_ROW = Bug("A softmax or layer norm is wrong where it is broadcast a few times")
-STEP_MOVES_ABOVE_SUM = Bug("A slice's step on the axis that a sum keeps is applied to its operand")
+STEP_MOVES_ABOVE_SUM = Bug("A slice with a step is wrong after a sum that keeps its axis")
 UNROLLED_REDUCTION_MISREADS = Bug("A reduction is wrong after a softmax of up to 6 elements")
 CLIP_LOSES_NAN = Bug("CLIP turns NaN into its lower bound")
 

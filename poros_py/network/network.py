@@ -147,13 +147,13 @@ class Network(Definition):
         if needs_padding(self, count):
             if operation == Reduction.AVG:  # Widened, as the sum can overflow where the mean fits.
                 return (self.reduce(Reduction.SUM, x.widened(), axes, keepdim) / count).to(x.dtype)
-            x = padded(x, axes[0], operation)
+            x = padded(self.reductions.reducible(x), axes[0], operation)
         return self.add("reduce", x, operation, axes_mask(axes), keepdim, shape=shape)
 
     def softmax(self, x: Tensor, dim: int) -> Tensor:
         axis, length = x.axis(dim), x.shape[dim]
         if length.max > 1 and needs_padding(self, length):
-            x = padded(x, axis, Reduction.MAX)
+            x = padded(self.reductions.reducible(x), axis, Reduction.MAX)
         return self.add("softmax", x, shape=x.shape, axes=axes_mask([axis])).slice(axis, 0, length)
 
     def top_k(

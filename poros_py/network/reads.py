@@ -32,7 +32,9 @@ class Reads:
     def note(self, layer: Any) -> list[str]:
         """Takes in such a layer, and returns the names of its operands."""
         inputs = [layer.get_input(slot) for slot in range(layer.num_inputs)]
-        operands, kind = [x.name for x in inputs if x is not None], layer.type.name
+        kind = layer.type.name
+        # A view's other inputs are sizes, which no kernel reads as a tensor.
+        operands = [x.name for x in inputs[: 1 if kind in _VIEWS else None] if x is not None]
         start: Start = ()
         if kind == "SLICE":
             is_static = len(inputs) < 2 or inputs[1] is None

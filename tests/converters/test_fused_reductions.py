@@ -43,7 +43,18 @@ def test_a_reduction_of_two_views_of_a_tensor(name, built):
         return y.sum(1), y.softmax(0), F.layer_norm(y, y.shape[1:]), y.argmax(1), y.cumsum(1)
 
     check(model, (torch.randn(9, 10),))
-    assert gathers(built) >= 5
+    assert gathers(built) == 1
+
+
+@pytest.mark.parametrize("width", [4, 10])
+def test_an_element_equals_the_maximum(width):
+    """A sum of products is rounded in two ways, if it is computed twice."""
+
+    def model(x):
+        y = rotary(x)
+        return y == y.amax(1, True), y.argmin(1), y.cummax(1).indices
+
+    check(model, (torch.randn(200, width),))
 
 
 def test_two_views_with_dynamic_shapes(built):
@@ -63,6 +74,20 @@ def test_a_row_that_is_broadcast_after_its_reduction(name, built):
 def test_a_flip_of_the_axis_that_a_sum_keeps(built):
     check(lambda x: x.sum(0, True).flip(0), (torch.randn(33),))
     assert "SLICE" not in [layer.type for layer in built[0].layers]
+
+
+@pytest.mark.parametrize("summed", [2, 9])
+def test_a_step_on_another_axis_of_a_sum(summed, built):
+    def model(x):
+        return x.sum(1, True)[..., ::2], x.mean(1, True)[1::3], x.prod(1, True).flip(2)
+
+    check(model, (torch.randn(7, summed, 17),))
+    assert gathers(built) == 3
+
+
+def test_dynamic_shapes_pay_for_no_gather(built):
+    check(lambda x: (x.argmax(1), x.var(1)), (Input(min=(2, 2), opt=(3, 4), max=(5, 19)),))
+    assert built and not gathers(built)
 
 
 @pytest.mark.parametrize(

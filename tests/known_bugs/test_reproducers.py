@@ -240,10 +240,11 @@ def test_a_softmax_that_is_broadcast(monkeypatch):
 
 
 @reproduces("STEP_MOVES_ABOVE_SUM")
-def test_a_step_on_the_axis_that_a_sum_keeps():
+def test_a_step_on_the_axis_that_a_sum_keeps(monkeypatch):
     def make(net, x):
         return net.add("slice", x.slice(0, 40, 33).sum(0, True), [0], [1], [-1])
 
+    monkeypatch.setattr("poros_py.network.fused_reductions._gathered", lambda x: x)
     x = torch.randn(80)  # With room before the part that is summed, for the wrong reads.
     assert_matches(run(make, x), x[40:73].sum(0, True))
 
