@@ -38,9 +38,10 @@ class FusedReductions:
 
     def guarded(self, kind: str, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments of `add_<kind>`, with a gather on each that would be misread."""
-        args, misread = list(map(self._current, args)), []
+        args = [self._current(x) if isinstance(x, Tensor) else x for x in args]
         if kind.upper().startswith(_REDUCING):
             return [*map(self.reducible, args[:1]), *args[1:]]
+        misread: list[Tensor] = []
         if kind.upper() in _BROADCASTING:
             misread = [x for x in _computed(args) if self._outgrows(x, args)]
         elif kind == "slice" and any(step != 1 for step in args[3]):
@@ -78,7 +79,7 @@ class FusedReductions:
         self._reduced.pop(x.raw.name, None)
         return x
 
-    def _current(self, x: Any) -> Any:
+    def _current(self, x: Tensor) -> Tensor:
         return self._replaced.get(x.raw.name, x) if self._replaced and _computed([x]) else x
 
     def _is_reduced(self, x: Tensor) -> bool:

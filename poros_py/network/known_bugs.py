@@ -59,6 +59,9 @@ ONE_HEAD_ATTENTION_CRASHES = Bug(
 )
 ONE_CHANNEL_SLICE_POOLING_FAILS = Bug("cuDNN refuses to pool a slice that has one channel", ())
 USER_ALLOCATION_FAILS = Bug("With REQUIRE_USER_ALLOCATION, a dynamic engine fails to run")
+EMPTY_PADDING_CRASHES = Bug(
+    "If two kernels share a padding that one call left empty, the next reads an illegal address"
+)
 REFUSES_HOPPER = Bug("An engine cannot be loaded on compute capability 9.0", ("1.7",))
 
 # Time and memory

@@ -222,7 +222,13 @@ class Network(Definition):
         untouched = [0] * (x.ndim - len(before))
         before, after = [*untouched, *before], [*untouched, *after]
         shape = [size + a + b for size, a, b in zip(x.shape, before, after, strict=True)]
-        return self.slice(x, [-amount for amount in before], shape, [1] * x.ndim, mode, fill)
+        steps = [1] * x.ndim
+        if fill is None:
+            return self.slice(x, [-amount for amount in before], shape, steps, mode)
+        front, back = ([_never_empty(Size.of(n)) for n in side] for side in (before, after))
+        wider = [size + a + b for size, a, b in zip(x.shape, front, back, strict=True)]
+        filled = self.slice(x, [-amount for amount in front], wider, steps, fill=fill)
+        return self.slice(filled, [a - b for a, b in zip(front, before, strict=True)], shape, steps)
 
     def gather(self, x: Tensor, dim: int, indices: Tensor) -> Tensor:
         """The elements at `indices`, whose shape takes the place of one axis."""
@@ -293,6 +299,11 @@ def _decides(operation: Any, x: Tensor) -> bool:
 
 def _may_be_nan(x: Tensor) -> bool:
     return x.dtype.is_floating_point and (x.value is None or bool(x.value.isnan().any()))
+
+
+def _never_empty(amount: Size) -> Size:
+    """An amount of padding that is 0 at all shapes or at none (EMPTY_PADDING_CRASHES)."""
+    return amount.at_least(1) if amount.max > 0 else amount
 
 
 def _sliced(value: torch.Tensor, *spans: list[int]) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 
 from poros_py.graph.symbols import corner, evaluate
 from poros_py.network.binding import Reduction
-from poros_py.network.size import Size, SizeLike
+from poros_py.network.size import Size
 
 if TYPE_CHECKING:
     from poros_py.network.definition import Definition
@@ -38,7 +38,7 @@ def needs_padding(net: Definition, count: Size) -> bool:
 def padded(x: Tensor, axis: int, operation: Any) -> Tensor:
     """The tensor, lengthened on the axis by a value that leaves the reduction's result as it is."""
     size, fill = x.shape[axis], _identity(operation, x.dtype)
-    after: list[SizeLike] = [size.at_least(_PADDED_LENGTH) - size, *[0] * (x.ndim - axis - 1)]
+    after = [_PADDED_LENGTH - size.min, *[0] * (x.ndim - axis - 1)]
     return x.net.pad(x, [0] * len(after), after, fill=fill)
 
 

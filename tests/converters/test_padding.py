@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import poros_py as poros
-from poros_py.testing import check
+from poros_py.testing import assert_matches, check
 
 AMOUNTS = [(2, 1), (0, 2, 1, 0), (-1, 2, 2, -1), (2, -2), (1, 1, 0, 0, 2, 1)]
 
@@ -49,3 +49,23 @@ def test_padding_up_to_a_multiple():
         return F.pad(x, amounts), F.pad(x, amounts, "reflect"), F.pad(x, (10 - x.shape[-1], 0))
 
     check(model, (poros.Input(min=(1, 4), opt=(2, 6), max=(3, 13)),), atol=0)
+
+
+PADDED_TWICE = {
+    "to a length": lambda x: F.pad(x, (0, torch.sym_max(8 - x.shape[1], 0))),
+    "to a multiple": lambda x: F.pad(x, (0, -x.shape[1] % 8)),
+    "in front, or cropped": lambda x: F.pad(x, (8 - x.shape[1], 0), value=0.5),
+    "by the reduction": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("name", PADDED_TWICE)
+def test_a_call_with_padding_after_one_with_none(name):
+    def model(x):
+        pad = PADDED_TWICE[name]
+        return pad((x - pad(x).sum(1, True)).square()).sum(1), pad(x.exp()).softmax(0)
+
+    compiled = check(model, (poros.Input(min=(1, 1), opt=(3, 4), max=(5, 24)),))
+    for shape in [(5, 24), (2, 7), (3, 8), (4, 2), (1, 16), (5, 11)]:
+        x = torch.randn(shape)
+        assert_matches(compiled(x), model(x))

@@ -385,7 +385,7 @@ def growth_over_compiles():
 
 
 def in_a_new_process(measure):
-    """There, no memory that earlier tests freed can hide the growth."""
+    """There, no memory that earlier tests freed hides a growth, and a CUDA error harms no test."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure).result()
 
@@ -410,6 +410,28 @@ def growth_over_changes_of_shape():
 @reproduces("CONTEXT_GROWS_WITH_SHAPES")
 def test_changing_a_contexts_shape_again_and_again():
     assert in_a_new_process(growth_over_changes_of_shape) < 5
+
+
+def fails_after_an_empty_padding():
+    def padded(x):
+        return F.pad(x, (0, torch.sym_max(8 - x.shape[1], 0)))
+
+    def model(x):
+        return padded((x - padded(x).sum(1, True)).square()).sum(1)
+
+    typed_layers._never_empty = lambda amount: amount
+    compiled = poros.compile(model, (Input(min=(1, 1), opt=(3, 4), max=(5, 19)),), verify=False)
+    try:
+        for shape in [(3, 4), (1, 1), (5, 19), (2, 7)]:
+            compiled(torch.randn(shape).cuda()).cpu()
+    except Exception as error:
+        return "illegal" in str(error).lower()
+    return False
+
+
+@reproduces("EMPTY_PADDING_CRASHES")
+def test_a_padding_that_was_empty():
+    assert not in_a_new_process(fails_after_an_empty_padding)
 
 
 def test_every_bug_has_a_reproducer_and_is_cited():
