@@ -176,15 +176,15 @@ class Definition:
     ) -> Any:
         """Adds a layer as `add` does, and returns the layer: for one with several results."""
         further = {slot: tensor.raw for slot, tensor in (inputs or {}).items()}
-        operands = map(_unwrapped, self.reductions.guarded(kind, args))
-        layer = self._named(getattr(self.raw, f"add_{kind}")(*operands), kind)
+        operands = self.reductions.guarded(kind, args)
+        layer = self._named(getattr(self.raw, f"add_{kind}")(*map(_unwrapped, operands)), kind)
         for slot, raw in further.items():
             layer.set_input(slot, raw)
         for name, value in attributes.items():
             setattr(layer, name, value)
         if errors := LOGGER.take_errors():  # A setter that fails only logs it.
             raise Unsupported(f"TensorRT refuses the {kind} layer: {errors}")
-        self.reductions.note(layer, args)
+        self.reductions.note(layer, operands)
         return layer
 
     def wrap(

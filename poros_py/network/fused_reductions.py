@@ -55,6 +55,7 @@ class FusedReductions:
         ways, and then no element would equal the maximum.
         """
         x = self._current(x)
+        self._reads.note_shapes(_computed([x]))
         if _computed([x]) and self._reads.clash_in(x.raw.name):
             self._replaced[x.raw.name] = _gathered(x)
         return self._current(x)
@@ -66,6 +67,7 @@ class FusedReductions:
         kind = layer.type.name
         if not layer.num_outputs or kind in _NOT_FUSED:
             return
+        self._reads.note_shapes(args)
         if kind in _REDUCING:
             volumes = [x.numel() for x in _computed(args[:1])]
         else:

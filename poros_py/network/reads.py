@@ -5,11 +5,13 @@ takes `x` for `x[:, :1]` in `(x - x[:, :1]).sum(1)`, and a column for its transp
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from poros_py.graph.symbols import Dim
 from poros_py.network.binding import trt
+from poros_py.network.tensor import Tensor
 
-_VIEWS = ("SLICE", "SHUFFLE")
 _MAX_READS = 32
 """Of one tensor. Their number can double with each layer, so more count as a clash."""
 
@@ -18,9 +20,21 @@ Start = tuple[int, ...] | None
 
 
 class _Producer(NamedTuple):
+    kind: str
     operands: list[str]
-    is_view: bool
-    start: Start
+    start: Start = ()
+    steps: tuple[int, ...] | None = None
+    """A slice's, if they are static."""
+    transposes: bool = False
+
+
+class _View(NamedTuple):
+    """How a tensor's elements are read. Equal views read the same element at each place."""
+
+    base: str
+    """The reduction's operand, or the last view on the way from it that moves elements."""
+    axes: tuple[int | None, ...]
+    """For each axis, the one of the base that it follows. None if it has one element."""
 
 
 class Reads:
@@ -28,26 +42,43 @@ class Reads:
 
     def __init__(self) -> None:
         self._producers: dict[str, _Producer] = {}
+        self._shapes: dict[str, list[Dim]] = {}
 
     def note(self, layer: Any) -> list[str]:
         """Takes in such a layer, and returns the names of its operands."""
         inputs = [layer.get_input(slot) for slot in range(layer.num_inputs)]
-        kind = layer.type.name
+        producer = _Producer(layer.type.name, [x.name for x in inputs if x is not None])
         # A view's other inputs are sizes, which no kernel reads as a tensor.
-        operands = [x.name for x in inputs[: 1 if kind in _VIEWS else None] if x is not None]
-        start: Start = ()
-        if kind == "SLICE":
-            is_static = len(inputs) < 2 or inputs[1] is None
-            # Padding in front becomes a slice from 0 in a concatenation.
-            start = tuple(max(n, 0) for n in layer.start)[::-1] if is_static else None
-        self._producers[layer.get_output(0).name] = _Producer(operands, kind in _VIEWS, start)
-        return operands
+        if producer.kind == "SLICE":
+            start, _, steps = (x is None for x in [*inputs, None, None, None][1:4])
+            producer = producer._replace(
+                operands=producer.operands[:1],
+                # Padding in front becomes a slice from 0 in a concatenation.
+                start=tuple(max(n, 0) for n in layer.start)[::-1] if start else None,
+                steps=tuple(layer.stride) if start and steps and not any(layer.start) else None,
+            )
+        elif producer.kind == "SHUFFLE":
+            orders = map(list, (layer.first_transpose, layer.second_transpose))
+            transposes = any(order != sorted(order) for order in orders)
+            producer = producer._replace(operands=producer.operands[:1], transposes=transposes)
+        self._producers[layer.get_output(0).name] = producer
+        return producer.operands
+
+    def note_shapes(self, args: Sequence[Any]) -> None:
+        """Takes in the shapes of the tensors among a layer's arguments."""
+        for x in args:
+            if isinstance(x, list):
+                self.note_shapes(x)
+            elif isinstance(x, Tensor):
+                self._shapes[x.raw.name] = [size.expr for size in x.shape]
 
     def clash_in(self, name: str) -> bool:
         """Whether a tensor is made from two such reads."""
         # For each tensor and start, the view that it is read through.
-        reads: defaultdict[str, dict[Start, str]] = defaultdict(dict)
-        waiting: list[tuple[str, Start, str]] = [(name, (0,) * trt.Dims.MAX_DIMS, "")]
+        reads: defaultdict[str, dict[Start, _View]] = defaultdict(dict)
+        waiting: list[tuple[str, Start, _View]] = [
+            (name, (0,) * trt.Dims.MAX_DIMS, self._view(name, name))
+        ]
         while waiting:
             name, start, view = waiting.pop()
             seen = reads[name]
@@ -55,10 +86,41 @@ class Reads:
             if len(seen) >= _MAX_READS or any(other != view for other in alike):
                 return True
             if start not in seen and (producer := self._producers.get(name)):
-                onward = _sum(start, producer.start), name if producer.is_view else view
-                waiting += [(operand, *onward) for operand in producer.operands]
+                onward = _sum(start, producer.start)
+                waiting += [(x, onward, self._through(name, x, view)) for x in producer.operands]
             seen[start] = view
         return False
+
+    def _through(self, name: str, operand: str, view: _View) -> _View:
+        """The view of a layer's operand, given that of its result."""
+        producer = self._producers[name]
+        after, before = self._shapes.get(name), self._shapes.get(operand)
+        if after is None or before is None:
+            return _View(name, ())
+        if producer.kind == "SHUFFLE":
+            if producer.transposes or _without_ones(before) != _without_ones(after):
+                return self._view(name, operand)
+            kept = (axis for axis, n in zip(view.axes, after, strict=False) if n != 1)
+            return _View(view.base, tuple(None if n == 1 else next(kept, None) for n in before))
+        if producer.kind == "SLICE" and not _only_broadcasts(before, after, producer.steps):
+            return self._view(name, operand)
+        axes = zip(view.axes, before, strict=False)
+        return _View(view.base, tuple(None if n == 1 else axis for axis, n in axes))
+
+    def _view(self, base: str, name: str) -> _View:
+        sizes = enumerate(self._shapes.get(name, ()))
+        return _View(base, tuple(None if n == 1 else axis for axis, n in sizes))
+
+
+def _without_ones(shape: list[Dim]) -> list[Dim]:
+    return [n for n in shape if n != 1]
+
+
+def _only_broadcasts(before: list[Dim], after: list[Dim], steps: tuple[int, ...] | None) -> bool:
+    if steps is None or len(steps) != len(before):
+        return False
+    axes = zip(before, after, steps, strict=True)
+    return all((old == new and step == 1) or (old == 1 and step == 0) for old, new, step in axes)
 
 
 def _sum(total: Start, start: Start) -> Start:

@@ -23,6 +23,7 @@ TWO_VIEWS = {
     "flip": lambda x: x.flip(1) * x[:, 9:],
     "rotary": rotary,
     "pairs": lambda x: (column := x[:, 3:4]) - column.T,
+    "pairs by new axes": lambda x: (row := x[3])[:, None] - row[None].expand(10, 10),
 }
 ROWS = {
     "softmax": lambda row: row.softmax(-1),
@@ -86,7 +87,11 @@ def test_a_step_on_another_axis_of_a_sum(summed, built):
 
 
 def test_dynamic_shapes_pay_for_no_gather(built):
-    check(lambda x: (x.argmax(1), x.var(1)), (Input(min=(2, 2), opt=(3, 4), max=(5, 19)),))
+    def model(x):
+        row = x.amax(0)  # It is read through two views that are the same.
+        return x.argmax(1), x.var(1), (row[None].exp() * row.expand_as(x) + x).softmax(1)
+
+    check(model, (Input(min=(2, 2), opt=(3, 4), max=(5, 19)),))
     assert built and not gathers(built)
 
 
