@@ -88,7 +88,7 @@ def test_a_step_on_another_axis_of_a_sum(summed, built):
 
 def test_dynamic_shapes_pay_for_no_gather(built):
     def model(x):
-        row = x.amax(0)  # It is read through two views that are the same.
+        row = torch.arange(x.shape[1], device=x.device).cos()  # Both views of it are the same.
         return x.argmax(1), x.var(1), (row[None].exp() * row.expand_as(x) + x).softmax(1)
 
     check(model, (Input(min=(2, 2), opt=(3, 4), max=(5, 19)),))
