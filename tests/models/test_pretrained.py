@@ -34,7 +34,7 @@ def resnet50():
 @slow
 @pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-4), ("fp16", 1e-2)])
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("make", [resnet18, resnet50])
+@pytest.mark.parametrize("make", [pytest.param(resnet18, marks=pytest.mark.downloads), resnet50])
 def test_resnets_over_batch_and_size(make, form, precision, bound, poros_device, record_property):
     model = FORMS[form](make().to(poros_device), torch.randn(2, 3, 224, 224, device=poros_device))
     report = check(model, (IMAGES,), precision=precision, relative_l2=bound).report
@@ -43,6 +43,7 @@ def test_resnets_over_batch_and_size(make, form, precision, bound, poros_device,
     record_property("relative_l2", max(each.relative_l2 for each in report.agreement))
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize("form", FORMS)
 def test_resnet18_on_small_images(form):
     model = FORMS[form](resnet18(), torch.randn(2, 3, 64, 64))
