@@ -33,6 +33,7 @@ EPILOGUE_READS_WRONGLY = Bug("A convolution's fused epilogue reads its second te
 READS_UNWRITTEN_MEMORY = Bug(
     "At a few shapes, an engine with merged matmuls reads scratch memory that it has not written"
 )
+ROW_ORDER_MISPLACED = Bug("A batched matmul reorders its operand's batch in place of its rows")
 CAST_MATMUL_AFTER_LOOP = Bug("After a loop, an fp16 matmul between casts can be wrong")
 FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")
 ATTENTION_LAYER_IS_UNSOUND = Bug(

@@ -1,6 +1,7 @@
 """Each test asserts what TensorRT should do, with our workaround left out, and so fails today."""
 
 import gc
+import importlib
 import itertools
 import math
 import multiprocessing
@@ -36,6 +37,7 @@ from poros_py.runtime import gpu
 from poros_py.runtime.context import Context, UnloadablePlan
 from poros_py.runtime.execution_pool import ExecutionPool
 from poros_py.testing import assert_matches, check
+from tests.known_bugs import encoder
 from tests.known_bugs.decoder import RANGES, Decoder, let_matmuls_merge, prompts
 
 PLAIN, VECTOR = trt.MatrixOperation.NONE, trt.MatrixOperation.VECTOR
@@ -206,6 +208,15 @@ def test_the_maximum_with_nan():
     ones = torch.ones_like(WITH_NAN)
     result = run(lambda net, a, b: net.add("elementwise", a, b, Elementwise.MAX), ones, WITH_NAN)
     assert result.isnan().any()
+
+
+@reproduces("ROW_ORDER_MISPLACED")
+def test_a_split_matmul_after_attention(monkeypatch):
+    rewrite = importlib.import_module("poros_py.lowering.rewrites.split_k")
+    monkeypatch.setattr(rewrite, "_rows_first", rewrite._in_pieces)
+    model, x = encoder.make(), torch.randn(2, 24, 768)
+    compiled = poros.compile(model, (x,), precision="fp16", verify=False)
+    assert_matches(compiled(x)[0], model(x)[0].detach(), relative_l2=1e-2)
 
 
 @reproduces("POOLING_SKIPS_NAN")
