@@ -55,10 +55,10 @@ class FusedReductions:
         ways, and then no element would equal the maximum.
         """
         x = self._current(x)
-        self._reads.note_shapes(_computed([x]))
-        if _computed([x]) and self._reads.clash_in(x.raw.name):
-            self._replaced[x.raw.name] = _gathered(x)
-        return self._current(x)
+        if not _computed([x]) or not self._reads.clash_in(x):
+            return x
+        self._replaced[x.raw.name] = _gathered(x)
+        return self._replaced[x.raw.name]
 
     def note(self, layer: Any, args: Sequence[Any]) -> None:
         """Takes in a new layer, and the arguments that it was added with."""
@@ -67,11 +67,10 @@ class FusedReductions:
         kind = layer.type.name
         if not layer.num_outputs or kind in _NOT_FUSED:
             return
-        self._reads.note_shapes(args)
         if kind in _REDUCING:
             volumes = [x.numel() for x in _computed(args[:1])]
         else:
-            known = filter(None, map(self._reduced.get, self._reads.note(layer)))
+            known = filter(None, map(self._reduced.get, self._reads.note(layer, args)))
             volumes = [volume for each in known for volume in each.values()]
         if volumes:
             self._reduced[layer.get_output(0).name] = {each.expr: each for each in volumes}

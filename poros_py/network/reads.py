@@ -44,18 +44,20 @@ class Reads:
         self._producers: dict[str, _Producer] = {}
         self._shapes: dict[str, list[Dim]] = {}
 
-    def note(self, layer: Any) -> list[str]:
-        """Takes in such a layer, and returns the names of its operands."""
+    def note(self, layer: Any, args: Sequence[Any]) -> list[str]:
+        """Takes in such a layer with its arguments, and returns the names of its operands."""
+        self._note_shapes(args)
         inputs = [layer.get_input(slot) for slot in range(layer.num_inputs)]
         producer = _Producer(layer.type.name, [x.name for x in inputs if x is not None])
         # A view's other inputs are sizes, which no kernel reads as a tensor.
         if producer.kind == "SLICE":
-            start, _, steps = (x is None for x in [*inputs, None, None, None][1:4])
+            has_static_start, _, has_static_steps = (x is None for x in [*inputs, *[None] * 3][1:4])
+            is_from_zero = has_static_start and not any(layer.start)
             producer = producer._replace(
                 operands=producer.operands[:1],
                 # Padding in front becomes a slice from 0 in a concatenation.
-                start=tuple(max(n, 0) for n in layer.start)[::-1] if start else None,
-                steps=tuple(layer.stride) if start and steps and not any(layer.start) else None,
+                start=tuple(max(n, 0) for n in layer.start)[::-1] if has_static_start else None,
+                steps=tuple(layer.stride) if is_from_zero and has_static_steps else None,
             )
         elif producer.kind == "SHUFFLE":
             orders = map(list, (layer.first_transpose, layer.second_transpose))
@@ -64,16 +66,17 @@ class Reads:
         self._producers[layer.get_output(0).name] = producer
         return producer.operands
 
-    def note_shapes(self, args: Sequence[Any]) -> None:
-        """Takes in the shapes of the tensors among a layer's arguments."""
+    def _note_shapes(self, args: Sequence[Any]) -> None:
         for x in args:
             if isinstance(x, list):
-                self.note_shapes(x)
+                self._note_shapes(x)
             elif isinstance(x, Tensor):
                 self._shapes[x.raw.name] = [size.expr for size in x.shape]
 
-    def clash_in(self, name: str) -> bool:
-        """Whether a tensor is made from two such reads."""
+    def clash_in(self, operand: Tensor) -> bool:
+        """Whether a reduction's operand is made from two such reads."""
+        self._note_shapes([operand])
+        name = operand.raw.name
         # For each tensor and start, the view that it is read through.
         reads: defaultdict[str, dict[Start, _View]] = defaultdict(dict)
         waiting: list[tuple[str, Start, _View]] = [
