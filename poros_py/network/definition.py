@@ -11,11 +11,13 @@ import sympy
 import torch
 
 from poros_py.errors import PorosError, Unsupported
-from poros_py.graph.symbols import Range, Ranges, Sizes, size_symbol
+from poros_py.graph.symbols import Range, Ranges, Sizes, corner, evaluate, size_symbol
 from poros_py.graph.types import TensorType, dtype_name
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
+from poros_py.network.epilogues import Epilogues
 from poros_py.network.fused_reductions import FusedReductions
 from poros_py.network.interface import Layers
+from poros_py.network.row_order import RowOrder
 from poros_py.network.size import Size, SizeLike
 from poros_py.network.size_layers import SizeLayers
 from poros_py.network.tensor import Operand, Tensor
@@ -71,6 +73,8 @@ class Definition:
         self.node_name = "network"
         self._checked = checked
         self.reductions = FusedReductions()
+        self.row_order = RowOrder()
+        self.epilogues = Epilogues()
         self._names: dict[sympy.Expr, str] = {}
         self._self = cast(Layers[Tensor], self)  # `Network` adds the methods that it lacks.
         self.sizes = SizeLayers(self._self)
@@ -88,6 +92,13 @@ class Definition:
             yield
         finally:
             self.exact_float32 = before
+
+    def static_values(self, size: Size) -> list[int]:
+        """A size at each shape that gets a static engine's kernels: `opt`, pinned or warm."""
+        if isinstance(size.expr, int):
+            return [size.expr]
+        shapes = (corner(self.ranges, "opt"), *self.pinned)
+        return [evaluate(size.expr, at) for at in shapes if size.expr.free_symbols <= at.keys()]
 
     def describe(self, type: TensorType, raw: Any = None) -> Tensor:
         return Tensor(self._self, type.dtype, [Size(dim, self.ranges) for dim in type.shape], raw)
@@ -167,9 +178,14 @@ class Definition:
         The dtype defaults to the first tensor's. Give the shape where you know it; else TensorRT
         is asked, and the sizes that it leaves open have no known bounds.
         """
+        if order := attributes.get("first_transpose"):
+            args = (self.row_order.transposable(args[0], order),)
         layer = self.layer(kind, *args, inputs=inputs, **attributes)
         dtype = dtype or next((arg.dtype for arg in args if isinstance(arg, Tensor)), None)
-        return self.wrap(layer, shape=shape, dtype=dtype)
+        result = self.wrap(layer, shape=shape, dtype=dtype)
+        self.row_order.note(kind, args, result)
+        self.epilogues.note(kind, args, result)
+        return result
 
     def layer(
         self, kind: str, *args: Any, inputs: Mapping[int, Tensor] | None = None, **attributes: Any

@@ -30,10 +30,14 @@ FUSED_SUM_OF_MATMULS = Bug(
 )
 SHARED_MATMUL_OPERAND = Bug("Matmuls that share an operand are merged, wrongly at some sizes")
 EPILOGUE_READS_WRONGLY = Bug("A convolution's fused epilogue reads its second tensor wrongly")
+EPILOGUE_ENDS_IN_TWO_CASTS = Bug("An epilogue that ends with a cast to half and back is wrong")
+EPILOGUE_ROUNDS_TO_INTEGERS = Bug("An epilogue's cast to integers rounds, where it should truncate")
+EPILOGUE_LOSES_BIAS = Bug("A linear layer loses its bias if its ReLU or GELU is then multiplied")
+EPILOGUE_MISREADS_SCALAR = Bug("A batched matmul of single rows is wrong if a scalar follows")
 READS_UNWRITTEN_MEMORY = Bug(
     "At a few shapes, an engine with merged matmuls reads scratch memory that it has not written"
 )
-ROW_ORDER_MISPLACED = Bug("A batched matmul reorders its operand's batch in place of its rows")
+ROW_ORDER_MISPLACED = Bug("After attention, a matmul of transposed rows reorders the wrong axis")
 CAST_MATMUL_AFTER_LOOP = Bug("After a loop, an fp16 matmul between casts can be wrong")
 FP16_CONV3D_LOSES_A_DIGIT = Bug("The fp16 3-D convolution is off by two units in the last place")
 ATTENTION_LAYER_IS_UNSOUND = Bug(

@@ -9,6 +9,7 @@ from poros_py.errors import Unsupported
 from poros_py.graph.types import HALF_DTYPES, dtype_name
 from poros_py.network.binding import Elementwise, Reduction, trt
 from poros_py.network.definition import Definition, trt_dtype
+from poros_py.network.epilogues import is_batch_of_single_rows
 from poros_py.network.float32 import Summed, exact_matmul
 from poros_py.network.quantized import dequantized, is_quantized_weight
 from poros_py.network.short_reductions import needs_padding, padded
@@ -63,6 +64,8 @@ class Network(Definition):
             raise Unsupported(f"TensorRT does not cast to {dtype_name(dtype)} as PyTorch does")
         if dtype == torch.bool:
             return ~x.eq(0)
+        if (guarded := self.epilogues.guarded_cast(x, dtype)) is not None:
+            return guarded
         return self.add("cast", x, trt_dtype(dtype), shape=x.shape, dtype=dtype)
 
     def aligned(self, *tensors: Tensor) -> list[Tensor]:
@@ -106,10 +109,12 @@ class Network(Definition):
         if (folded := self._folded(operation.name, x.shape, x)) is not None:
             return folded
         produced = torch.bool if operation.name in ("ISNAN", "ISINF") else x.dtype
+        x = self.epilogues.guarded_operand(x, operation)
         return self.add("unary", x, operation, shape=x.shape, dtype=produced)
 
     def activation(self, x: Tensor, kind: Any, **parameters: Any) -> Tensor:
         """An activation layer. `parameters` are TensorRT's `alpha` and `beta`."""
+        x = self.epilogues.guarded_operand(x, kind)
         return self.add("activation", x, kind, shape=x.shape, **parameters)
 
     def where(self, condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
@@ -265,14 +270,17 @@ class Network(Definition):
             raise Unsupported(f"TensorRT does not multiply matrices of {dtype_name(a.dtype)}")
         if a.shape[-1].is_always(0):
             raise Unsupported("an operand is empty")
-        a, b = self.aligned(a, b)
+        a, b = self.aligned(a, self.row_order.second_operand(b))
         columns = b.shape[-2] if transpose_b else b.shape[-1]
         shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns]
         plain = trt.MatrixOperation.NONE
         second = trt.MatrixOperation.TRANSPOSE if transpose_b else plain
 
+        needs_barrier = is_batch_of_single_rows(self, a, b)
+
         def product(x: Tensor, y: Tensor) -> Tensor:
-            return self.add("matrix_multiply", x, plain, y, second, shape=shape)
+            result = self.add("matrix_multiply", x, plain, y, second, shape=shape)
+            return result.materialized() if needs_barrier else result
 
         if widened and a.dtype in HALF_DTYPES:
             return product(a.widened(), b.widened())  # TF32 holds fp16 or bf16 exactly.

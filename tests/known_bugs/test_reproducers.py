@@ -1,7 +1,6 @@
 """Each test asserts what TensorRT should do, with our workaround left out, and so fails today."""
 
 import gc
-import importlib
 import itertools
 import math
 import multiprocessing
@@ -31,14 +30,17 @@ from poros_py.network import (
     trt,
 )
 from poros_py.network import network as typed_layers
+from poros_py.network.epilogues import Epilogues
 from poros_py.network.reading import record_of
+from poros_py.network.row_order import RowOrder
 from poros_py.program import EngineSpec, Plan
 from poros_py.runtime import gpu
 from poros_py.runtime.context import Context, UnloadablePlan
 from poros_py.runtime.execution_pool import ExecutionPool
 from poros_py.testing import assert_matches, check
-from tests.known_bugs import encoder
+from tests.known_bugs.attended import WIDTH, Attended
 from tests.known_bugs.decoder import RANGES, Decoder, let_matmuls_merge, prompts
+from tests.known_bugs.epilogue import Epilogue, quarters
 
 PLAIN, VECTOR = trt.MatrixOperation.NONE, trt.MatrixOperation.VECTOR
 WITH_NAN = torch.tensor([[[[1.0, math.nan], [3.0, 2.0]]]])
@@ -211,12 +213,45 @@ def test_the_maximum_with_nan():
 
 
 @reproduces("ROW_ORDER_MISPLACED")
-def test_a_split_matmul_after_attention(monkeypatch):
-    rewrite = importlib.import_module("poros_py.lowering.rewrites.split_k")
-    monkeypatch.setattr(rewrite, "_rows_first", rewrite._in_pieces)
-    model, x = encoder.make(), torch.randn(2, 24, 768)
+def test_a_batched_matmul_after_attention(monkeypatch):
+    monkeypatch.setattr(RowOrder, "transposable", lambda _, x, order: x)
+    model, x = Attended(), torch.randn(3, 20, WIDTH)
     compiled = poros.compile(model, (x,), precision="fp16", verify=False)
-    assert_matches(compiled(x)[0], model(x)[0].detach(), relative_l2=1e-2)
+    assert_matches(compiled(x), model(x).detach(), relative_l2=1e-2)
+
+
+def batched_matmul(net, a, b):
+    return net.add("matrix_multiply", a, PLAIN, b, PLAIN)
+
+
+@reproduces("EPILOGUE_MISREADS_SCALAR")
+def test_a_scaled_batch_of_dot_products():
+    x = torch.randn(4, 1, 16).half()
+    result = run(lambda net, x: batched_matmul(net, x, x.reshape(4, 16, 1)) * 2, x)
+    assert_matches(result, x @ x.mT * 2, relative_l2=1e-2)
+
+
+def check_bare_epilogue(monkeypatch, name, precision):
+    monkeypatch.setattr(Epilogues, "guarded_cast", lambda *_: None)
+    monkeypatch.setattr(Epilogues, "guarded_operand", lambda _, x, function: x)
+    model, x = Epilogue(name), quarters(60, 64)
+    compiled = poros.compile(model, (x,), precision=precision, verify=False)
+    assert_matches(compiled(x).float(), model(x).detach().float(), relative_l2=1e-2)
+
+
+@reproduces("EPILOGUE_ENDS_IN_TWO_CASTS")
+def test_a_scaled_matmul_as_the_float32_result(monkeypatch):
+    check_bare_epilogue(monkeypatch, "scaled", "fp16")
+
+
+@reproduces("EPILOGUE_ROUNDS_TO_INTEGERS")
+def test_a_matmul_cast_to_integers(monkeypatch):
+    check_bare_epilogue(monkeypatch, "int32", "tf32")
+
+
+@reproduces("EPILOGUE_LOSES_BIAS")
+def test_a_squared_relu(monkeypatch):
+    check_bare_epilogue(monkeypatch, "squared relu", "tf32")
 
 
 @reproduces("POOLING_SKIPS_NAN")

@@ -1,5 +1,6 @@
 """Keeps apart what TensorRT-RTX would fuse wrongly. These are never skipped."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,6 @@ from poros_py.graph.types import constant_of, type_of
 from poros_py.lowering.precision import op_name
 from poros_py.lowering.rewrites.matching import (
     Rewriter,
-    behind_barrier,
     convolution_of,
     is_half,
     is_ours,
@@ -24,6 +24,10 @@ MERGED_FROM_CHANNELS = 256
 _MAX_FUSED_STEPS = 12
 _CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d", "convolution", "_convolution"})
 _UNTAGGED = frozenset({"alias", "hardsigmoid", "hardswish", "hardtanh", "prelu", "relu6", "silu"})
+
+
+def _hidden(x: Tensor) -> Tensor:
+    return x.masked_fill(x.isnan(), math.nan)
 
 
 def pointwise_convolutions(rewriter: Rewriter, node: Node) -> bool:
@@ -40,7 +44,7 @@ def pointwise_convolutions(rewriter: Rewriter, node: Node) -> bool:
 def _second_apart(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]
 ) -> Tensor:
-    return F.conv2d(behind_barrier(x), weight, bias, stride, padding)
+    return F.conv2d(_hidden(x), weight, bias, stride, padding)
 
 
 def second_tensor_in_epilogue(rewriter: Rewriter, node: Node) -> bool:
@@ -91,4 +95,4 @@ def _fusing_product(node: Node, limit: int) -> Node | None:
 
 def _operands_apart(op: Callable[..., Tensor], args: list[Any], hides: list[bool]) -> Tensor:
     pairs = zip(args, hides, strict=True)
-    return op(*(behind_barrier(x) if hide and x.is_floating_point() else x for x, hide in pairs))
+    return op(*(_hidden(x) if hide and x.is_floating_point() else x for x, hide in pairs))

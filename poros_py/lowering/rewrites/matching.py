@@ -1,6 +1,5 @@
 """What rewrites share: looking at nodes, and putting PyTorch calls in the place of one."""
 
-import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -131,11 +130,6 @@ def per_axis(convolution: Node, name: str) -> tuple[int, ...]:
 def convolve(x: Tensor, *args: Any) -> Tensor:
     """`conv2d` or `conv3d`, by the rank."""
     return (F.conv2d if x.ndim == 4 else F.conv3d)(x, *args)
-
-
-def behind_barrier(x: Tensor) -> Tensor:
-    """The same floats, behind ops that TensorRT does not fuse into a matmul or a convolution."""
-    return x.masked_fill(x.isnan(), math.nan)
 
 
 def float32_sum(shares: Sequence[Tensor], bias: Tensor | None) -> Tensor:

@@ -9,7 +9,6 @@ from torch.fx import Node
 from poros_py.graph.types import named_arguments, type_of
 from poros_py.lowering.rewrites.matching import (
     Rewriter,
-    behind_barrier,
     float32_sum,
     has_constant_weights,
     shape_of,
@@ -36,14 +35,7 @@ def split_k(rewriter: Rewriter, node: Node) -> bool:
         return False
     if rows < MIN_ROWS or rows * outputs > MAX_RESULTS:
         return False
-    merges_axes = sum(size != 1 for size in shape_of(x)[:-1]) > 1
-    return rewriter.replace(node, _rows_first if merges_axes else _in_pieces, x, weight, bias)
-
-
-def _rows_first(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """TensorRT may keep the merged axes swapped, and must undo that first (ROW_ORDER_MISPLACED)."""
-    rows = behind_barrier(x.flatten(0, -2))
-    return _in_pieces(rows, weight, bias).reshape(*x.shape[:-1], -1)
+    return rewriter.replace(node, _in_pieces, x, weight, bias)
 
 
 def _in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

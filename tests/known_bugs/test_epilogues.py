@@ -1,0 +1,50 @@
+"""The workarounds for the faults of a matmul's epilogue."""
+
+import pytest
+import torch
+
+from poros_py import Input
+from poros_py.testing import check
+from tests.known_bugs.epilogue import ENDINGS, Epilogue, quarters
+
+
+def count(networks, kind):
+    return sum(layer.type == kind for network in networks for layer in network.layers)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_epilogue(ending, precision):
+    check(Epilogue(ending), (quarters(60, 64),), precision=precision)
+
+
+@pytest.mark.parametrize("ending", ["scaled", "squared relu"])
+def test_a_float_epilogue_pays_for_no_barrier(ending, built):
+    check(Epilogue(ending), (quarters(60, 64),), precision="fp16")
+    assert count(built, "UNARY") == 2
+    assert not count(built, "SELECT")
+
+
+def test_a_convolution_keeps_its_bare_relu(built):
+    model = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.ReLU()).eval()
+    check(model, (torch.randn(2, 16, 8, 8),), precision="fp16")
+    assert count(built, "ACTIVATION") == 1
+    assert not count(built, "UNARY")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_a_scaled_batch_of_dot_products(precision):
+    check(lambda x: x @ x.mT * 2, (torch.randn(4, 1, 16),), precision=precision)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_scaled_batch_with_dynamic_rows(rows, built):
+    a = Input(min=(4, 1, 64), opt=(4, rows, 64), max=(4, 9, 64))
+    check(lambda a, b: a @ b * 2, (a, torch.randn(4, 64, 33)), precision="fp16")
+    assert count(built, "SELECT")
+
+
+def test_attention_of_any_length_pays_for_no_barrier(built):
+    x = Input(min=(4, 1, 64), opt=(4, 20, 64), max=(4, 32, 64))
+    check(lambda x: (x @ x.mT / 8).softmax(-1) @ x, (x,), precision="fp16")
+    assert built and not count(built, "SELECT")
