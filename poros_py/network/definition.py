@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from poros_py.errors import PorosError, Unsupported
-from poros_py.graph.symbols import Range, Ranges, Sizes, corner, evaluate, size_symbol
+from poros_py.graph.symbols import Range, Ranges, Sizes, size_symbol
 from poros_py.graph.types import TensorType, dtype_name
 from poros_py.network.binding import LOGGER, TORCH_DTYPES, TRT_DTYPES, trt
 from poros_py.network.epilogues import Epilogues
@@ -92,13 +92,6 @@ class Definition:
             yield
         finally:
             self.exact_float32 = before
-
-    def static_values(self, size: Size) -> list[int]:
-        """A size at each shape that gets a static engine's kernels: `opt`, pinned or warm."""
-        if isinstance(size.expr, int):
-            return [size.expr]
-        shapes = (corner(self.ranges, "opt"), *self.pinned)
-        return [evaluate(size.expr, at) for at in shapes if size.expr.free_symbols <= at.keys()]
 
     def describe(self, type: TensorType, raw: Any = None) -> Tensor:
         return Tensor(self._self, type.dtype, [Size(dim, self.ranges) for dim in type.shape], raw)

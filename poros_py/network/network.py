@@ -89,7 +89,8 @@ class Network(Definition):
             working = torch.float32  # PyTorch does not round a number to half before it is used.
         is_extreme = operation in (Elementwise.MAX, Elementwise.MIN)
         loses_nan = is_extreme and _may_be_nan(b)
-        a, b = self.aligned(a.to(working), b.to(working))
+        a, b = (self.epilogues.guarded_operand(x.to(working), operation) for x in (a, b))
+        a, b = self.aligned(a, b)
         shape = broadcast(a.shape, b.shape)
         if (folded := self._folded(operation.name, shape, a, b)) is not None:
             return folded.to(dtype)
@@ -276,7 +277,7 @@ class Network(Definition):
         plain = trt.MatrixOperation.NONE
         second = trt.MatrixOperation.TRANSPOSE if transpose_b else plain
 
-        needs_barrier = is_batch_of_single_rows(self, a, b)
+        needs_barrier = is_batch_of_single_rows(a, b, self.ranges, self.pinned)
 
         def product(x: Tensor, y: Tensor) -> Tensor:
             result = self.add("matrix_multiply", x, plain, y, second, shape=shape)

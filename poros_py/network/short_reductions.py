@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from poros_py.graph.symbols import corner, evaluate
 from poros_py.network.binding import Reduction
 from poros_py.network.size import Size
 
@@ -26,7 +27,12 @@ def needs_padding(net: Definition, count: Size) -> bool:
     """Whether a reduction of `count` elements must not be unrolled."""
     if count.max <= MAX_UNROLLED:
         return True
-    return any(1 < value <= MAX_UNROLLED for value in net.static_values(count))
+    # A pinned or warm shape gets the kernels of a static engine.
+    return not isinstance(count.expr, int) and any(
+        1 < evaluate(count.expr, sizes) <= MAX_UNROLLED
+        for sizes in (corner(net.ranges, "opt"), *net.pinned)
+        if count.expr.free_symbols <= sizes.keys()
+    )
 
 
 def padded(x: Tensor, axis: int, operation: Any) -> Tensor:

@@ -18,16 +18,16 @@ def test_an_epilogue(ending, precision):
     check(Epilogue(ending), (quarters(60, 64),), precision=precision)
 
 
-@pytest.mark.parametrize("ending", ["scaled", "squared relu"])
-def test_a_float_epilogue_pays_for_no_barrier(ending, built):
-    check(Epilogue(ending), (quarters(60, 64),), precision="fp16")
+@pytest.mark.parametrize(("ending", "precision"), [("scaled", "fp16"), ("scaled relu", "tf32")])
+def test_a_float_epilogue_pays_for_no_barrier(ending, precision, built):
+    check(Epilogue(ending), (quarters(60, 64),), precision=precision)
     assert count(built, "UNARY") == 2
     assert not count(built, "SELECT")
 
 
-def test_a_convolution_keeps_its_bare_relu(built):
-    model = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.ReLU()).eval()
-    check(model, (torch.randn(2, 16, 8, 8),), precision="fp16")
+def test_an_mlp_keeps_its_bare_layers(built):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 8))
+    check(model.eval(), (torch.randn(60, 16),), precision="fp16")
     assert count(built, "ACTIVATION") == 1
     assert not count(built, "UNARY")
 
