@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.distributions import Categorical, Normal
+from torch.distributions import Categorical, Distribution, Normal
 from torch.testing import assert_close
 
 import poros_py as poros
@@ -112,7 +112,10 @@ def test_a_check_in_a_model_that_is_traced_twice():
         compiled(-x)
 
 
-def test_distributions_check_their_parameters_and_samples():
+def test_distributions_check_their_parameters_and_samples(monkeypatch):
+    # Dynamo's first use in a process turns these checks off, for eager calls too.
+    monkeypatch.setattr(Distribution, "_validate_args", True)
+
     def policy(x):
         spread, choice = Normal(x.tanh(), x), Categorical(logits=x)
         return spread.log_prob(x * 2), choice.entropy(), choice.log_prob(x.argmax(1))

@@ -166,6 +166,7 @@ def test_a_small_decoder_at_each_shape(monkeypatch):
 @reproduces("CAST_MATMUL_AFTER_LOOP")
 def test_matmuls_of_a_recurrent_layers_result(monkeypatch):
     monkeypatch.setattr(Tensor, "materialized", lambda x: x)
+    monkeypatch.setattr(Epilogues, "guarded_cast", lambda *_: None)
     lstm, w = nn.LSTM(16, 16).requires_grad_(False), torch.randn(16, 16)
 
     def model(x):
