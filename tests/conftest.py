@@ -73,6 +73,9 @@ def built(monkeypatch):
     class Built(list):
         refuses = staticmethod(lambda network: False)
 
+        def layers(self, kind):
+            return sum(layer.type == kind for network in self for layer in network.layers)
+
     def build(builder, networks):
         seen.extend(networks)
         for index, plan in real(builder, networks):

@@ -33,10 +33,6 @@ ROWS = {
 }
 
 
-def gathers(built):
-    return sum(layer.type == "GATHER" for network in built for layer in network.layers)
-
-
 @pytest.mark.parametrize("name", TWO_VIEWS)
 def test_a_reduction_of_two_views_of_a_tensor(name, built):
     def model(x):
@@ -44,7 +40,7 @@ def test_a_reduction_of_two_views_of_a_tensor(name, built):
         return y.sum(1), y.softmax(0), F.layer_norm(y, y.shape[1:]), y.argmax(1), y.cumsum(1)
 
     check(model, (torch.randn(9, 10),))
-    assert gathers(built) == 1
+    assert built.layers("GATHER") == 1
 
 
 @pytest.mark.parametrize("width", [4, 10])
@@ -63,13 +59,13 @@ def test_two_views_with_dynamic_shapes(built):
         return (x - x[:, :1]).sum(1), (x[:, -8:] * x[:, 2:3]).amax(1)
 
     check(model, (Input(min=(2, 8), opt=(9, 10), max=(20, 30)),))
-    assert gathers(built)
+    assert built.layers("GATHER")
 
 
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_that_is_broadcast_after_its_reduction(name, built):
     check(lambda x, row: x * ROWS[name](row), (torch.randn(3, 8, 33), torch.randn(3, 1, 33)))
-    assert gathers(built)
+    assert built.layers("GATHER")
 
 
 def test_a_flip_of_the_axis_that_a_sum_keeps(built):
@@ -83,7 +79,7 @@ def test_a_step_on_another_axis_of_a_sum(summed, built):
         return x.sum(1, True)[..., ::2], x.mean(1, True)[1::3], x.prod(1, True).flip(2)
 
     check(model, (torch.randn(7, summed, 17),))
-    assert gathers(built) == 3
+    assert built.layers("GATHER") == 3
 
 
 def test_dynamic_shapes_pay_for_no_gather(built):
@@ -92,7 +88,7 @@ def test_dynamic_shapes_pay_for_no_gather(built):
         return x.argmax(1), x.var(1), (row[None].exp() * row.expand_as(x) + x).softmax(1)
 
     check(model, (Input(min=(2, 2), opt=(3, 4), max=(5, 19)),))
-    assert built and not gathers(built)
+    assert built and not built.layers("GATHER")
 
 
 @pytest.mark.parametrize(
@@ -110,4 +106,4 @@ def test_dynamic_shapes_pay_for_no_gather(built):
 )
 def test_usual_layers_pay_for_no_gather(model, built):
     check(model, (torch.randn(9, 10),))
-    assert built and not gathers(built)
+    assert built and not built.layers("GATHER")

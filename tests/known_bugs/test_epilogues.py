@@ -8,10 +8,6 @@ from poros_py.testing import check
 from tests.known_bugs.epilogue import ENDINGS, Epilogue, quarters
 
 
-def count(networks, kind):
-    return sum(layer.type == kind for network in networks for layer in network.layers)
-
-
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_an_epilogue(ending, precision):
@@ -21,15 +17,15 @@ def test_an_epilogue(ending, precision):
 @pytest.mark.parametrize(("ending", "precision"), [("scaled", "fp16"), ("scaled relu", "tf32")])
 def test_a_float_epilogue_pays_for_no_barrier(ending, precision, built):
     check(Epilogue(ending), (quarters(60, 64),), precision=precision)
-    assert count(built, "UNARY") == 2
-    assert not count(built, "SELECT")
+    assert built.layers("UNARY") == 2
+    assert not built.layers("SELECT")
 
 
 def test_an_mlp_keeps_its_bare_layers(built):
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 8))
     check(model.eval(), (torch.randn(60, 16),), precision="fp16")
-    assert count(built, "ACTIVATION") == 1
-    assert not count(built, "UNARY")
+    assert built.layers("ACTIVATION") == 1
+    assert not built.layers("UNARY")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
@@ -41,10 +37,10 @@ def test_a_scaled_batch_of_dot_products(precision):
 def test_a_scaled_batch_with_dynamic_rows(rows, built):
     a = Input(min=(4, 1, 64), opt=(4, rows, 64), max=(4, 9, 64))
     check(lambda a, b: a @ b * 2, (a, torch.randn(4, 64, 33)), precision="fp16")
-    assert count(built, "SELECT")
+    assert built.layers("SELECT")
 
 
 def test_attention_of_any_length_pays_for_no_barrier(built):
     x = Input(min=(4, 1, 64), opt=(4, 20, 64), max=(4, 32, 64))
     check(lambda x: (x @ x.mT / 8).softmax(-1) @ x, (x,), precision="fp16")
-    assert built and not count(built, "SELECT")
+    assert built and not built.layers("SELECT")

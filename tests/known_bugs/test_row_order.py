@@ -31,28 +31,23 @@ def states(width, is_dynamic):
     return ranged if is_dynamic else torch.randn(3, 20, width)
 
 
-def barriers(networks):
-    layers = [layer for network in networks for layer in network.layers]
-    return sum(layer.type == "SELECT" for layer in layers)
-
-
 @pytest.mark.parametrize("is_dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MOVING)
 def test_a_matmul_gets_transposed_rows_in_order(name, is_dynamic, built):
     check(Attended(MOVING[name]), (states(WIDTH, is_dynamic),), precision="fp16", relative_l2=1e-2)
-    assert barriers(built)
+    assert built.layers("SELECT")
 
 
 @pytest.mark.parametrize("name", KEEPING)
 def test_rows_that_stay_first_pay_for_no_barrier(name, built):
     check(Attended(KEEPING[name]), (states(WIDTH, False),), precision="fp16", relative_l2=1e-2)
-    assert built and not barriers(built)
+    assert built and not built.layers("SELECT")
 
 
 def test_rows_without_attention_pay_for_no_barrier(built):
     weight = torch.randn(WIDTH, WIDTH)
     check(lambda x: blocks(x, weight), (states(WIDTH, False),), precision="fp16", relative_l2=1e-2)
-    assert built and not barriers(built)
+    assert built and not built.layers("SELECT")
 
 
 @pytest.mark.slow
